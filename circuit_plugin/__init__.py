@@ -1,0 +1,63 @@
+"""Find and evaluate the circuits behind a language model's behaviour.
+
+Names are imported when first used, so that the command line and Dagster start without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError
+
+if TYPE_CHECKING:
+    from .evaluation.evaluate import evaluate
+    from .evaluation.result import Result
+    from .graph import Circuit, Graph, Ranking
+    from .methods.discover import discover
+    from .models import Architecture
+    from .plugin.activations import Activations, record_activations
+    from .plugin.loading import load
+    from .plugin.model import Model
+    from .tasks.loading import load_task
+    from .tasks.task import Pair, Task
+
+_MODULES = {
+    "evaluation.evaluate": ["evaluate"],
+    "evaluation.result": ["Result"],
+    "graph": ["Circuit", "Graph", "Ranking"],
+    "methods.discover": ["discover"],
+    "models": ["Architecture"],
+    "plugin.activations": ["Activations", "record_activations"],
+    "plugin.loading": ["load"],
+    "plugin.model": ["Model"],
+    "tasks.loading": ["load_task"],
+    "tasks.task": ["Pair", "Task"],
+}
+
+__all__ = [
+    "Activations",
+    "Architecture",
+    "Circuit",
+    "Graph",
+    "InputError",
+    "Model",
+    "Pair",
+    "Ranking",
+    "Result",
+    "Task",
+    "discover",
+    "evaluate",
+    "load",
+    "load_task",
+    "record_activations",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

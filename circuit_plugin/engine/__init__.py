@@ -1,0 +1,10 @@
+"""Record, attribute and patch: the only code that runs the model.
+
+It runs the user's own model inside nnsight traces and holds no copy of a forward pass. Work that treats
+each token alone (norms, projections, MLPs) is done on a flat list of just the tokens that need it.
+Attention proper is left to the model: it is handed q, k and v, and the heads' outputs are read back.
+
+This package is sent as source to servers that have only torch, numpy, transformers and nnsight. So it
+uses no dataclass, named tuple, wrapping decorator, bare `super()` or import inside a function, and it
+imports names rather than modules from the rest of the project.
+"""

@@ -1,0 +1,141 @@
+"""A batch of pairs, laid out so that no token is computed twice or for nothing.
+
+The engine works on *rows*, one for each token that it computes, in this order:
+
+    answer rows | other live rows | prefix rows
+
+Prefix rows come before a pair's first differing token. They are the same in every run, so only the
+ablated run computes them, and once for all the pairs that share them. Padding has no row. Whatever
+only feeds the logits is computed on the answer rows alone.
+"""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..tasks.metrics import Target
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float, Int, Shaped
+
+    from ..tasks.encoding import Example
+    from ..tasks.metrics import Metric
+
+
+def first_live(example: Example) -> int:
+    """The first position at which a patched run can differ from the ablated one, or is scored."""
+    if example["corrupted"] is None:
+        return 0
+    pairs = enumerate(zip(example["clean"], example["corrupted"], strict=True))
+    return next(index for index, (a, b) in pairs if a != b or index == example["positions"][0])
+
+
+def unscored(clean: list[int], corrupted: list[int], positions: list[int]) -> Example:
+    """A pair with no answers and no spans."""
+    none: list[list[int]] = [[] for _ in positions]
+    return {
+        "row": 0,
+        "clean": clean,
+        "corrupted": corrupted,
+        "positions": positions,
+        "answers": none,
+        "wrong_answers": none,
+        "spans": [0] * len(clean),
+    }
+
+
+class Batch:
+    def __init__(self, examples: list[Example], device: torch.device) -> None:
+        self.examples = examples
+        self.size, self.width = len(examples), max(len(example["clean"]) for example in examples)
+        # Padding goes on the right, where causal attention never looks, so no mask is needed.
+        self.clean = self._padded([example["clean"] for example in examples])
+        self.corrupted = self._padded([example["corrupted"] or example["clean"] for example in examples])
+
+        starts = [first_live(example) for example in examples]
+        live = sorted(
+            (position not in example["positions"], example["spans"][position], pair, position)
+            for pair, example in enumerate(examples)
+            for position in range(starts[pair], len(example["clean"]))
+        )
+        self.n_live = len(live)
+        self.n_answers = sum(len(example["positions"]) for example in examples)
+        self.spans = [span for _, span, _, _ in live]
+        places = [(pair, position) for _, _, pair, position in live]
+        row_at = {place: row for row, place in enumerate(places)}
+        prefixes: dict[tuple[int, int], int] = {}
+        for pair, example in enumerate(examples):
+            row = -1
+            for position in range(starts[pair]):
+                row = prefixes.setdefault((row, example["clean"][position]), len(places))
+                if row == len(places):
+                    places.append((pair, position))
+                row_at[pair, position] = row
+        self.n_rows = len(places)
+        self.pair, self.position = torch.tensor(places, device=device).T
+        self.places = self.pair * self.width + self.position
+        # Padding repeats its own pair's last row, so that one pair's overflow cannot reach another.
+        spread = [
+            row_at[pair, min(position, len(example["clean"]) - 1)]
+            for pair, example in enumerate(examples)
+            for position in range(self.width)
+        ]
+        self._spread = torch.tensor(spread, device=device)
+
+        scored = [(examples[pair], examples[pair]["positions"].index(at)) for pair, at in places[: self.n_answers]]
+        marks = [
+            [(row, token) for row, (example, at) in enumerate(scored) for token in example[kind][at]]  # type: ignore[literal-required]
+            for kind in ("answers", "wrong_answers")
+        ]
+        self._marks = [torch.tensor(cells, dtype=torch.long, device=device).view(-1, 2).T for cells in marks]
+        self.answer_tokens = torch.cat([tokens for _, tokens in self._marks]).unique()
+
+    def _padded(self, prompts: list[list[int]]) -> Tensor:
+        return torch.tensor([ids + ids[-1:] * (self.width - len(ids)) for ids in prompts])
+
+    def real_tokens(self) -> Bool[Tensor, "pair pos"]:
+        """False where there is padding."""
+        lengths = torch.tensor([len(example["clean"]) for example in self.examples])
+        return (torch.arange(self.width) < lengths[:, None]).to(self.pair.device)
+
+    def spread(self, rows: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "pair pos ..."]:
+        """Lay rows out as the model expects its tokens."""
+        return rows.index_select(0, self._spread.to(rows.device)).unflatten(0, (self.size, self.width))
+
+    def gather(self, tokens: Shaped[Tensor, "pair_pos ..."], count: int) -> Shaped[Tensor, "row ..."]:
+        """The first `count` rows, from values for every place in the batch."""
+        return tokens.index_select(0, self.places[:count].to(tokens.device))
+
+    def segments(self, count: int) -> list[tuple[int, int, int]]:
+        """The first `count` rows as runs of one span: (span, start, stop)."""
+        runs, start = [], 0
+        for span, rows in groupby(self.spans[:count]):
+            runs.append((span, start, start := start + len(list(rows))))
+        return runs
+
+    def by_pair(self, values: Float[Tensor, "row ..."]) -> Float[Tensor, "pair ..."]:
+        """Add up values for the first rows into one for each pair."""
+        return values.new_zeros(self.size, *values.shape[1:]).index_add(0, self.pair[: len(values)], values)
+
+    def vocabulary(self, metrics: list[Metric]) -> Int[Tensor, "vocab"] | None:
+        """The only tokens whose logits these metrics read, or None if they need all."""
+        return self.answer_tokens if all(metric.narrow for metric in metrics) else None
+
+    def score(
+        self,
+        metric: Metric,
+        logits: Float[Tensor, "answer vocab"],
+        model_logits: Float[Tensor, "answer vocab"],
+        vocabulary: Int[Tensor, "vocab"] | None = None,
+    ) -> Float[Tensor, "pair"]:
+        """The metric of each pair, summed over its answer positions."""
+        masks = []
+        for rows, tokens in self._marks:
+            mask = torch.zeros_like(logits, dtype=torch.bool)
+            mask[rows, tokens if vocabulary is None else torch.searchsorted(vocabulary, tokens.contiguous())] = True
+            masks.append(mask)
+        return self.by_pair(metric(logits, Target(masks[0], masks[1], model_logits)))

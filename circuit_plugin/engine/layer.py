@@ -1,0 +1,130 @@
+"""One block of the user's model, as the engine drives it.
+
+A layer's q, k and v inputs are its *units*, numbered all q, then all k, then all v.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .matmul import FastLinear, linear
+from .probes import Norm, weights, wide
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+
+class Layer:
+    """Built inside a trace. Results come back in the wide type, on the device of the first block."""
+
+    def __init__(self, block: Any, spec: dict[str, Any], like: Tensor) -> None:
+        self.block = block
+        self.attention_norm = block.get(spec["attention_norm"])
+        self.projections = [block.get(path) for path in spec["qkv"]]
+        self.out = block.get(spec["attention_out"])
+        self.post_norm = block.get(spec["attention_post_norm"]) if spec["attention_post_norm"] else None
+        self.mlp_norm = block.get(spec["mlp_norm"]) if spec["mlp_norm"] else self.attention_norm
+        self.mlp_parts = [block.get(path) for path in spec["mlp"]]
+        self.residual_scale = spec["residual_scale"]
+        self.n_heads, n_kv_heads = spec["n_heads"], spec["n_kv_heads"]
+        self.n_units = self.n_heads + 2 * n_kv_heads
+        self.dtype, self.home = like.dtype, like.device
+        self.device = next((p.device for p in block._module.parameters() if not p.is_meta), like.device)
+
+        like = like.to(self.device)
+        self.norm = Norm(self.attention_norm, like)
+        self.qkv_weights = [weights(projection, like) for projection in self.projections]
+        self.widths = [len(weight) for weight, _ in self.qkv_weights]
+        self.d_head = sum(self.widths) // self.n_units
+        self.out_weight, self.out_bias = weights(self.out, like.new_empty(self.n_heads * self.d_head))
+        self.post = None if self.post_norm is None else Norm(self.post_norm, like)
+
+        # slots[unit] is where the model's own projections put that unit.
+        self.slots = list(range(self.n_units))
+        self.interleaved = spec["qkv_layout"] == "interleaved"
+        if self.interleaved:
+            groups = torch.arange(self.n_units).view(n_kv_heads, -1)
+            self.slots = torch.cat([groups[:, :-2].flatten(), groups[:, -2], groups[:, -1]]).tolist()
+        blocks = [part for weight, _ in self.qkv_weights for part in weight.split(self.d_head)]
+        self.unit_weights = [blocks[slot] for slot in self.slots]
+        biases = torch.cat([bias for _, bias in self.qkv_weights])
+        self.unit_biases = biases.view(self.n_units, self.d_head)[self.slots]
+        self._constant: Tensor | None = None
+
+    def local(self, x: Tensor) -> Tensor:
+        return x.to(self.device, self.dtype)
+
+    def summable(self, x: Tensor) -> Tensor:
+        return x.to(self.home, wide(self.dtype))
+
+    def project(self, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token unit d_head"]:
+        """q, k and v when every unit reads the same input."""
+        normed = self.attention_norm(self.local(x))
+        parts = [linear(normed, weight, bias) for weight, bias in self.qkv_weights]
+        qkv = (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).unflatten(-1, (self.n_units, -1))
+        return qkv[:, self.slots] if self.interleaved else qkv
+
+    def project_each(
+        self, x: Float[Tensor, "unit token d_model"], units: list[int]
+    ) -> Float[Tensor, "token unit d_head"]:
+        """q, k and v when each of `units` has an input of its own."""
+        normed = self.attention_norm(self.local(x))
+        return torch.baddbmm(self.unit_biases[units, None], normed, self.reading(units).mT).transpose(0, 1)
+
+    def constant_part(self) -> Float[Tensor, "unit d_head"]:
+        """q, k and v for an input of zeros: what the biases of the norm and the projections give."""
+        if self._constant is None:
+            self._constant = self.summable(self.project(self.norm.bias.new_zeros(1, len(self.norm.bias)))[0])
+        return self._constant
+
+    def reading(self, units: list[int]) -> Float[Tensor, "unit d_head d_model"]:
+        """A copy of these units' weights."""
+        chosen = [self.unit_weights[unit] for unit in units]
+        if chosen[0].stride(-1) == 1:
+            return torch.stack(chosen)
+        return torch.stack([weight.T for weight in chosen]).mT  # Copying along the stored rows is faster.
+
+    def writing(self, heads: list[int] | None = None) -> Float[Tensor, "head d_head d_model"]:
+        """The weights that take these heads' recorded outputs to the residual stream."""
+        weight = self.out_weight.T.unflatten(0, (self.n_heads, self.d_head))
+        return self._into_residual(weight if heads is None or len(heads) == self.n_heads else weight[heads])
+
+    def attend(self, qkv: Float[Tensor, "pair pos unit d_head"]) -> Float[Tensor, "pair_pos head d_head"]:
+        """Let the model's attention run on these q, k and v, and skip the rest of the block."""
+        if self.interleaved:
+            qkv = qkv[:, :, sorted(range(self.n_units), key=self.slots.__getitem__)]
+        blank = self.attention_norm.input
+        self.attention_norm.skip(blank)
+        for projection, part in zip(self.projections, qkv.flatten(2).split(self.widths, -1), strict=True):
+            projection.skip(part)
+        heads = self.out.input
+        self.out.skip(blank)
+        for module in [self.mlp_norm] * (self.mlp_norm is not self.attention_norm) + self.mlp_parts:
+            module.skip(module.input)
+        return heads.reshape(-1, self.n_heads, self.d_head)
+
+    def rescale(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token head d_head"]:
+        """Heads' outputs as they are recorded: where a norm follows attention, with this run's scale."""
+        if self.post is None:
+            return heads
+        total = linear(heads.flatten(1), self.out_weight, self.out_bias).to(wide(self.dtype))
+        return (heads * self.post.scale(total)[..., None]).to(self.dtype)
+
+    def attention_output(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token d_model"]:
+        """What recorded heads, and the output bias, add to the residual stream."""
+        return self._into_residual(linear(self.local(heads).flatten(1), self.out_weight, self.out_bias))
+
+    def mlp(self, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
+        """What the MLP adds to the residual stream when it reads `x`."""
+        x = self.mlp_norm(self.local(x)[None])
+        with FastLinear():
+            for part in self.mlp_parts:
+                x = part(x)
+        return self.summable(x[0] if self.residual_scale == 1 else x[0] * self.residual_scale)
+
+    def _into_residual(self, x: Tensor) -> Tensor:
+        x = self.summable(x if self.post is None else x * self.post.gain)
+        return x if self.residual_scale == 1 else x * self.residual_scale

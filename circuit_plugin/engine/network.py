@@ -1,0 +1,136 @@
+"""The user's model while the engine holds it: frozen, in evaluation mode, and restored afterwards."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers.activations import NewGELUActivation
+
+from .layer import Layer
+from .matmul import linear
+from .probes import stored_weights, wide
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jaxtyping import Float, Int
+
+
+class Network:
+    """Use as `with Network(model, spec) as net`, with an nnsight model and `Architecture.describe`.
+
+    Nothing that is read from the weights outlives the block, so the user may train between calls.
+    """
+
+    def __init__(self, model: Any, spec: dict[str, Any]) -> None:
+        self.model, self.spec = model, spec
+        self.blocks = list(model.get(spec["blocks"]))[: spec["n_layers"]]
+        self.final_norm = model.get(spec["final_norm"])
+        self.unembedding = model.get(spec["unembedding"])
+        self.n_heads = spec["n_heads"]
+        self.n_units = self.n_heads + 2 * spec["n_kv_heads"]
+        self.n_senders, self.n_receivers = spec["valid"].shape
+        self.buffers: dict[str, Tensor] = {}
+
+    def __enter__(self) -> Network:
+        module = self.model._module
+        self.training = [part for part in module.modules() if part.training]
+        self.trainable = [weight for weight in module.parameters() if weight.requires_grad]
+        # The same function as one kernel rather than eight.
+        self.gelus = [
+            (part, name, child)
+            for part in module.modules()
+            for name, child in part.named_children()
+            if type(child) is NewGELUActivation and not child._forward_hooks
+        ]
+        self._set_state(held=True)
+        try:
+            with torch.no_grad():
+                self.trace(torch.zeros(1, 1, dtype=torch.long), self._inspect)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.buffers.clear()
+        self._set_state(held=False)
+
+    def _set_state(self, held: bool) -> None:
+        for part in self.training:
+            part.training = not held
+        for weight in self.trainable:
+            weight.requires_grad_(not held)
+        for part, name, child in self.gelus:
+            part._modules[name] = torch.nn.GELU("tanh") if held else child
+
+    def _inspect(self) -> None:
+        like = self.blocks[0].input
+        self.dtype, self.device, self.d_model = wide(like.dtype), like.device, like.shape[-1]
+        self.layers = [Layer(block, self.spec, like) for block in self.blocks]
+        self.returns_tuple = isinstance(self.blocks[0].output, tuple)
+        self.bypass(self.layers[1:])
+        self.final_like = self.final_norm.input
+        sample = torch.tensor([[[-300.0, 1.0, 300.0]]]).to(self.final_like)
+        self.unembedding.skip(sample)
+        self.caps_logits = not torch.equal(self.model.output.logits.to(sample), sample)
+
+    def trace(self, ids: Int[Tensor, "pair pos"], body: Callable[[], Any]) -> Any:
+        """Run `body` alongside the model's forward pass on `ids`, and end the pass when it returns."""
+        results = []
+        with self.model.trace(input_ids=ids, use_cache=False) as tracer:
+            results.append(body())
+            tracer.stop()
+        return results.pop()
+
+    def take_input(self) -> Float[Tensor, "pair_pos d_model"]:
+        """Read what enters the first block. The model carries zeros from here on; the engine keeps the sums."""
+        embedded = self.blocks[0].input
+        self.blocks[0].input = torch.zeros_like(embedded)
+        return embedded.flatten(0, 1).to(self.dtype)
+
+    def bypass(self, layers: list[Layer]) -> None:
+        for layer in layers:
+            blank = layer.block.input
+            layer.block.skip((blank, None) if self.returns_tuple else blank)
+
+    def logits(
+        self, residual: Float[Tensor, "answer d_model"], tokens: Int[Tensor, "vocab"] | None = None
+    ) -> Float[Tensor, "answer vocab"]:
+        """The model's logits for these final residuals: for all tokens, or only for `tokens`."""
+        x = self.final_norm(residual.to(self.final_like))
+        stored = stored_weights(self.unembedding)
+        rows = slice(None) if tokens is None else tokens.to(x.device)
+        if stored is None:
+            logits = self.unembedding(x)[:, rows]
+        else:
+            weight, bias = stored
+            logits = linear(x.to(weight.device), weight[rows], None if bias is None else bias[rows])
+        if self.caps_logits:
+            logits = self.trace(torch.zeros(1, 1, dtype=torch.long), lambda: self._capped(logits))
+        return logits.to(self.device, self.dtype)
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        """Pass logits through whatever the model does after its unembedding, such as a soft cap."""
+        self.bypass(self.layers)
+        self.unembedding.skip(logits[None])
+        return self.model.output.logits[0]
+
+    def buffer(self, name: str, *shape: int) -> Tensor:
+        """Uninitialised scratch space, reused by the next call with this name: fresh pages are slow."""
+        size = math.prod(shape)
+        if name not in self.buffers or len(self.buffers[name]) < size:
+            self.buffers.pop(name, None)
+            self.buffers[name] = torch.empty(size, dtype=self.dtype, device=self.device)
+        return self.buffers[name][:size].view(shape)
+
+    def first_sender(self, layer: int) -> int:
+        """The number of a layer's first head. Its other heads follow, then its MLP."""
+        return 1 + layer * (self.n_heads + 1)
+
+    def first_receiver(self, layer: int) -> int:
+        """The number of a layer's first unit. Its other units follow, then its MLP."""
+        return layer * (self.n_units + 1)

@@ -1,0 +1,48 @@
+"""What a patched run has to compute, given the edges that may be on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..graph.liveness import live_edges
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool
+
+    from .network import Network
+
+
+class Step:
+    """One layer's share of a plan. `everywhere` is false for work that only the answer rows need."""
+
+    def __init__(self, senders: np.ndarray, receivers: np.ndarray, n_heads: int) -> None:
+        # Row 0 of each table says what the other rows need, and row 1 what the answer rows need.
+        self.heads: list[int] = np.flatnonzero(senders[1, :-1]).tolist()
+        self.heads_everywhere = bool(senders[0, :-1].any())
+        self.mlp, self.mlp_everywhere = bool(senders[1, -1]), bool(senders[0, -1])
+        units = np.flatnonzero(receivers[1, :-1])
+        only_at_answers = (units < n_heads) & (not self.heads_everywhere)
+        groups = [(units[only_at_answers].tolist(), False), (units[~only_at_answers].tolist(), True)]
+        self.units: list[tuple[list[int], bool]] = [group for group in groups if group[0]]
+
+
+class Plan:
+    """The live senders and each layer's work. With a `real` reference run, unreached nodes are left out."""
+
+    def __init__(self, net: Network, support: Bool[np.ndarray, "sender receiver"], real: bool) -> None:
+        kept = np.stack([support, support]) & net.spec["valid"]
+        kept[0, :, -1] = False
+        live = live_edges(kept, net.spec["feeds"], net.spec["crosses"], False, real)
+        senders, receivers = live.any(axis=2), live.any(axis=1)
+        senders[:, 0] = True
+        self.senders: list[int] = np.flatnonzero(senders[1]).tolist()
+        self.steps = [
+            Step(
+                senders[:, net.first_sender(layer) : net.first_sender(layer + 1)],
+                receivers[:, net.first_receiver(layer) : net.first_receiver(layer + 1)],
+                net.n_heads,
+            )
+            for layer in range(len(net.layers))
+        ]

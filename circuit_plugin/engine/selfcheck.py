@@ -1,0 +1,104 @@
+"""Check on a few tokens that the engine's view of a model is the model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import Batch, unscored
+from .patch import patch
+from .plan import Plan
+from .record import Run, record
+
+if TYPE_CHECKING:
+    from .network import Network
+
+
+def self_check(net: Network, tokens: list[int]) -> str | None:
+    """What is wrong, or None. `tokens` are eight different ordinary token ids."""
+    # Unequal lengths and a shared prefix, so that a model that looks ahead fails too.
+    pairs = [(tokens[:5], [tokens[0], *tokens[5:8], tokens[4]]), (tokens[:3], [tokens[0], *tokens[6:8]])]
+    batch = Batch([unscored(*pair, list(range(1, len(pair[0])))) for pair in pairs], net.device)
+    # Sixteen-bit models round differently from the engine, which adds up in float32.
+    tolerance = 2e-3 if net.layers[0].dtype.itemsize > 2 else 0.15
+    with torch.no_grad():
+        clean_residual, clean_logits = _plain(net, batch, [clean for clean, _ in pairs])
+        if not clean_logits.isfinite().all():
+            return "its own logits are not finite"
+        ablated = record(net, batch)
+        if _error(_sum_of_senders(net, record(net, batch, ablated)), clean_residual) > tolerance:
+            return "its heads, MLPs and input do not add up to its residual stream"
+        everything = Plan(net, net.spec["valid"], real=False)
+        ones = torch.as_tensor(net.spec["valid"]).to(net.device, net.dtype)[None]
+        _, corrupted_logits = _plain(net, batch, [corrupted for _, corrupted in pairs])
+        for name, mask, expected in [("full", ones, clean_logits), ("empty", 0 * ones, corrupted_logits)]:
+            logits = net.logits(patch(net, batch, ablated, everything, mask))
+            if _error(logits, expected) > tolerance:
+                return f"the {name} circuit does not give its logits"
+        return _check_norms(net, ablated, tolerance) or _check_units(net, batch, ablated)
+
+
+def _plain(net: Network, batch: Batch, prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
+    """The untouched model's final residual and logits at the answer rows."""
+
+    def forward() -> list[Tensor]:
+        return [net.final_norm.input[0], net.model.output.logits[0]]
+
+    runs = [net.trace(torch.tensor([ids]), forward) for ids in prompts]
+    places = torch.stack([batch.pair, batch.position], 1)[: batch.n_answers].tolist()
+    residual, logits = (torch.stack([runs[pair][part][at] for pair, at in places]) for part in (0, 1))
+    return residual.to(net.device, net.dtype), logits.to(net.device, net.dtype)
+
+
+def _sum_of_senders(net: Network, run: Run) -> Tensor:
+    rows = len(run.inputs[-1])
+    total = run.embedded[:rows]
+    for layer, heads, mlp in zip(net.layers, run.heads, run.mlps, strict=True):
+        each = torch.bmm(layer.summable(heads[:rows]).transpose(0, 1), layer.writing())
+        total = total + each.sum(0) + layer.attention_output(0 * heads[:1]) + mlp[:rows]
+    return total
+
+
+def _check_norms(net: Network, run: Run, tolerance: float) -> str | None:
+    """Attribution differentiates the norm before attention by formula."""
+    for index, layer in enumerate(net.layers):
+        x = run.inputs[net.first_receiver(index)]
+        centred = layer.norm.centre(x)
+        formula = centred * layer.norm.scale(centred) * layer.summable(layer.norm.gain)
+        actual = layer.summable(layer.attention_norm(layer.local(x))) - layer.summable(layer.norm.bias)
+        if _error(formula, actual) > tolerance:
+            return f"the norm before attention in layer {index} is neither a layer norm nor an RMS norm"
+    return None
+
+
+def _check_units(net: Network, batch: Batch, run: Run) -> str | None:
+    """Changing one q, k or v vector must change its own head, or group of heads, alone."""
+    layer, n_kv_heads = net.layers[0], net.spec["n_kv_heads"]
+    group = net.n_heads // n_kv_heads
+    generator = torch.Generator().manual_seed(0)
+    qkv = torch.randn(run.qkv[0].shape, generator=generator).to(run.qkv[0])
+
+    def attend(values: Tensor) -> Tensor:
+        return net.trace(batch.clean, lambda: layer.attend(batch.spread(values)))
+
+    before = attend(qkv)
+    owners = {net.n_heads - 1: [net.n_heads - 1], net.n_heads: list(range(group))}
+    owners[net.n_heads + n_kv_heads] = list(range(group))
+    for unit, expected in owners.items():
+        changed = qkv.clone()
+        changed[:, unit] = -changed[:, unit]
+        moved = (attend(changed) != before).any(2).any(0).cpu().numpy()
+        if np.flatnonzero(moved).tolist() != expected:
+            return "one head's q, k or v input reaches other heads"
+    return None
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """The mean relative error of rows, about their means: a large common offset would hide a fault."""
+    spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp(min=1e-12)
+    difference = actual - expected
+    error = ((difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread).mean()
+    return float(error.nan_to_num(nan=float("inf")))

@@ -1,0 +1,32 @@
+"""The one exception for mistakes in what the user gave, and the checks that most often raise it."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from numbers import Integral
+
+
+class InputError(ValueError):
+    """Something that the user gave cannot be used. The message names the value and the remedy."""
+
+
+def listing(items: Iterable[object], most: int = 12) -> str:
+    """Join items with commas, cutting a long list short."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def choose(kind: str, value: object, choices: Collection[str]) -> str:
+    """Return `value` if it is one of `choices`; otherwise name the nearest one."""
+    if isinstance(value, str) and value in choices:
+        return value
+    nearest = get_close_matches(str(value), list(choices), n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise InputError(f"Unknown {kind} {value!r}.{hint} Choose from: {listing(choices, 24) or 'none'}.")
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """Return `value` if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}. Give a whole number of at least {least}.")
+    return int(value)

@@ -1,0 +1,1 @@
+"""Measuring circuits by really patching them."""

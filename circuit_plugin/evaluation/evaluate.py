@@ -1,0 +1,114 @@
+"""`evaluate`: run the model with every edge outside a circuit ablated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.batch import Batch
+from ..engine.patch import patch
+from ..engine.plan import Plan
+from ..errors import InputError, choose, listing
+from ..graph import Circuit, Graph
+from ..plugin.budget import token_bytes
+from ..plugin.experiment import SETTINGS, Experiment, check_graph
+from ..tasks.metrics import KL
+from .result import Result
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+    from ..plugin.model import Model
+    from ..tasks.task import Task
+
+
+@overload
+def evaluate(model: Model, task: Task, circuits: Circuit, **settings: Any) -> Result: ...
+@overload
+def evaluate(model: Model, task: Task, circuits: Sequence[Circuit], **settings: Any) -> list[Result]: ...
+def evaluate(
+    model: Model, task: Task, circuits: Circuit | Sequence[Circuit], **settings: Any
+) -> Result | list[Result]:
+    """Measure one circuit, or each of a list. A list shares the clean and the ablated runs.
+
+    Settings:
+        metric: Overrides the task's.
+        ablation: Overrides the task's. If the task names none, it is the one that found the circuits.
+        batch_size, memory, activations: As for `discover`.
+    """
+    for name in settings:
+        choose("option", name, [setting for setting in SETTINGS if setting not in ("granularity", "positions")])
+    many = list(circuits) if isinstance(circuits, Sequence) and not isinstance(circuits, str) else [circuits]
+    for circuit in many:
+        if not isinstance(circuit, Circuit):
+            raise InputError(
+                f"Cannot evaluate a {type(circuit).__name__}. Give a circuit, such as ranking.top(300), "
+                "Circuit.load(path) or Circuit.from_edges(model, names)."
+            )
+    if settings.get("ablation") is None and getattr(task, "ablation", None) is None:
+        settings["ablation"] = _agreed("ablation", [circuit.provenance.get("ablation") for circuit in many])
+    positions = _agreed("kind of positions", [circuit.graph.positions for circuit in many])
+    with Experiment(model, task, positions=positions, **settings) as experiment:
+        results = measure(experiment, many)
+    return results[0] if isinstance(circuits, Circuit) else results
+
+
+def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]:
+    """Evaluate circuits within an experiment that is already open."""
+    net, metric = experiment.net, experiment.metric
+    real = experiment.ablation == "corrupted"
+    plans = [Plan(net, _mask(experiment, circuit).any(axis=0), real) for circuit in circuits]
+
+    def work(batch: Batch) -> Float[Tensor, "run value pair"]:
+        ablated = experiment.ablated(batch)
+        model_logits = net.logits(experiment.clean_residual(batch, ablated))
+
+        def values(logits: Tensor) -> Tensor:
+            return torch.stack([batch.score(each, logits, model_logits) for each in (metric, KL)])
+
+        runs = [values(model_logits), values(net.logits(ablated.inputs[-1]))]
+        for circuit, plan in zip(circuits, plans, strict=True):
+            if len(circuit) == len(circuit.graph):
+                runs.append(runs[0])
+            else:
+                mask = torch.from_numpy(_mask(experiment, circuit)).to(net.device, net.dtype)
+                runs.append(values(net.logits(patch(net, batch, ablated, plan, mask))))
+        stacked = torch.stack(runs)
+        experiment.refuse_non_finite(batch, stacked.isfinite().all(0).all(0))
+        return stacked
+
+    table = np.empty((2 + len(circuits), 2, len(experiment.examples)))
+    per_token = token_bytes(experiment.graph, experiment.config, gradients=False)
+    with torch.no_grad():
+        for indices, values in experiment.batches("Evaluating", work, per_token):
+            table[:, :, indices] = values.cpu().numpy()
+    provenance = experiment.provenance()
+    return [
+        Result(circuit, metric.name, *values, table[0, 0], *table[1], provenance)
+        for circuit, values in zip(circuits, table[2:], strict=True)
+    ]
+
+
+def _mask(experiment: Experiment, circuit: Circuit) -> np.ndarray:
+    check_spans(experiment, circuit.graph)
+    return circuit.graph.expand(circuit.kept)
+
+
+def check_spans(experiment: Experiment, graph: Graph) -> None:
+    check_graph(experiment.model, graph)
+    if graph.spans and graph.spans != experiment.graph.spans:
+        raise InputError(
+            f"The circuit has the positions {listing(graph.spans, 30)}, and {experiment.task.name} has "
+            f"{listing(experiment.graph.spans, 30)}. Use prompts of the same shape."
+        )
+
+
+def _agreed(what: str, values: list[str | None]) -> str | None:
+    named = sorted({value for value in values if value})
+    if len(named) > 1:
+        raise InputError(f"The circuits differ in {what} ({listing(named)}). Evaluate them separately.")
+    return named[0] if named else None

@@ -1,0 +1,105 @@
+"""What evaluating a circuit gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from ..graph.storage import header
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+    from ..graph import Circuit
+
+ROUNDING = 1e-6
+"""A gap that is smaller than this share of the metric is rounding error."""
+
+
+def mean_interval(values: Float[np.ndarray, "pair"]) -> tuple[float, float]:
+    """The 95% Student interval for the mean. One value is its own interval."""
+    count, mean = len(values), float(values.mean())
+    half = float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / count**0.5) if count > 1 else 0.0
+    return mean - half, mean + half
+
+
+def has_behaviour(metric_name: str, model: Float[np.ndarray, "pair"], empty: Float[np.ndarray, "pair"]) -> bool:
+    """Whether the model does better on the clean prompts than when everything is ablated, beyond chance."""
+    # KL cannot be negative, so chance cannot explain a gap in it.
+    least = float((empty - model).mean()) if metric_name == "kl" else mean_interval(model - empty)[0]
+    return least > ROUNDING * max(float(np.abs(model).mean()), metric_name == "kl")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """Arrays have a value for each pair, in the task's order. The properties are their means."""
+
+    circuit: Circuit
+    metric_name: str
+    pair_metric: Float[np.ndarray, "pair"]
+    pair_kl: Float[np.ndarray, "pair"]
+    pair_model_metric: Float[np.ndarray, "pair"]
+    pair_empty_metric: Float[np.ndarray, "pair"]
+    pair_empty_kl: Float[np.ndarray, "pair"]
+    provenance: dict[str, Any]
+
+    @property
+    def metric(self) -> float:
+        return float(self.pair_metric.mean())
+
+    @property
+    def kl(self) -> float:
+        """KL(model ‖ circuit)."""
+        return float(self.pair_kl.mean())
+
+    @property
+    def model_metric(self) -> float:
+        """The whole model's metric on the clean prompts."""
+        return float(self.pair_model_metric.mean())
+
+    @property
+    def empty_metric(self) -> float:
+        """The metric with every edge ablated: under corrupted ablation, that of the corrupted prompts."""
+        return float(self.pair_empty_metric.mean())
+
+    @property
+    def empty_kl(self) -> float:
+        return float(self.pair_empty_kl.mean())
+
+    @property
+    def faithfulness(self) -> float | None:
+        """(circuit - empty) / (model - empty), or None where the model lacks the behaviour."""
+        if not has_behaviour(self.metric_name, self.pair_model_metric, self.pair_empty_metric):
+            return None
+        return (self.metric - self.empty_metric) / (self.model_metric - self.empty_metric)
+
+    @property
+    def pairs(self) -> int:
+        return len(self.pair_metric)
+
+    @property
+    def skipped(self) -> int:
+        """How many unusable rows were left out."""
+        return len(self.provenance["task"]["skipped_rows"])
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = ["metric", "kl", "faithfulness", "model_metric", "empty_metric", "empty_kl", "pairs", "skipped"]
+        return {
+            "metric_name": self.metric_name,
+            **{name: getattr(self, name) for name in figures},
+            "edges": len(self.circuit),
+            "edges_asked": self.circuit.provenance.get("edges_asked"),
+            "nodes": len(self.circuit.nodes),
+            **header("evaluation", self.circuit.graph, self.provenance),
+            "discovery": self.circuit.provenance,
+        }
+
+    def __repr__(self) -> str:
+        faithfulness = "None" if self.faithfulness is None else f"{self.faithfulness:.3f}"
+        return (
+            f"Result({len(self.circuit):,} edges, {self.metric_name}={self.metric:.3f}, kl={self.kl:.3f}, "
+            f"faithfulness={faithfulness}, {self.pairs:,} pairs)"
+        )

@@ -1,0 +1,135 @@
+"""A circuit: the edges that carry the clean run, while all others carry the ablated one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..files import PathLike, write_text
+from .graph import Graph
+from .storage import Provenance, header, read_header, reading
+
+if TYPE_CHECKING:
+    import networkx as nx
+    from jaxtyping import Bool, Float, Int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit:
+    graph: Graph
+    indices: Int[np.ndarray, "n"]
+    """The edges' numbers in the graph, best first where they come from a ranking."""
+    scores: Float[np.ndarray, "n"] | None = None
+    provenance: Provenance = field(default_factory=dict)
+
+    @classmethod
+    def from_edges(cls, model: Any, edges: Iterable[str], granularity: str = "qkv") -> Circuit:
+        """Exactly these edges. `model` is a loaded model, or the `graph` of a ranking or circuit."""
+        if isinstance(edges, str):
+            raise InputError(f"edges is the one string {edges!r}. Give a list of edge names.")
+        graph = _graph_of(model, granularity)
+        return cls(graph, graph.indices(dict.fromkeys(edges)))
+
+    @classmethod
+    def full(cls, model: Any) -> Circuit:
+        graph = _graph_of(model)
+        return cls(graph, np.arange(len(graph)))
+
+    @classmethod
+    def empty(cls, model: Any) -> Circuit:
+        return cls.from_edges(model, [])
+
+    @property
+    def edges(self) -> list[str]:
+        return self.graph.names(self.indices)
+
+    @property
+    def nodes(self) -> list[str]:
+        """The nodes that an edge leaves or enters, in the model's order."""
+        _, senders, receivers = self.graph.ends(self.indices)
+        used = np.append(self.graph.computes[np.unique(receivers)].any(axis=0), False)
+        used[senders] = True
+        used[-1] = (receivers == len(self.graph.receivers) - 1).any()
+        return [self.graph.nodes[index] for index in np.flatnonzero(used)]
+
+    @property
+    def kept(self) -> Bool[np.ndarray, "edge"]:
+        """For each edge of the graph, whether the circuit has it."""
+        kept = np.zeros(len(self.graph), dtype=bool)
+        kept[self.indices] = True
+        return kept
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __contains__(self, edge: str) -> bool:
+        return bool(self.graph.indices([edge])[0] in self.indices)
+
+    def __eq__(self, other: object) -> bool:
+        same_graph = isinstance(other, Circuit) and self.graph == other.graph
+        return same_graph and np.array_equal(self.kept, other.kept)  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"Circuit({len(self):,} of {len(self.graph):,} edges, {len(self.nodes):,} nodes)"
+
+    def prune(self) -> Circuit:
+        """Without the edges that cannot affect the result under the ablation that found the circuit."""
+        from_input = self.provenance.get("ablation", "corrupted") == "corrupted"
+        live = self.graph.prune(self.kept, from_input)[self.indices]
+        scores = None if self.scores is None else self.scores[live]
+        return replace(self, indices=self.indices[live], scores=scores)
+
+    def complement(self) -> Circuit:
+        """Every other edge: the model with this circuit knocked out."""
+        return replace(self, indices=np.flatnonzero(~self.kept), scores=None)
+
+    def to_networkx(self) -> nx.MultiDiGraph:
+        """A multigraph over `nodes`, keyed by edge name, with `receiver`, `span` and `score` on each edge.
+
+        An edge into a shared key-value head appears once for each query head that uses it.
+        """
+        import networkx as nx
+
+        graph = self.graph
+        result = nx.MultiDiGraph()
+        result.add_nodes_from(self.nodes)
+        for rank, (name, span, u, v) in enumerate(zip(self.edges, *graph.ends(self.indices), strict=True)):
+            details: dict[str, Any] = {"receiver": graph.receivers[v]}
+            if graph.spans:
+                details["span"] = graph.spans[span]
+            if self.scores is not None:
+                details["score"] = float(self.scores[rank])
+            for target in [graph.senders[node] for node in np.flatnonzero(graph.computes[v])] or ["logits"]:
+                result.add_edge(graph.senders[u], target, key=name, **details)
+        return result
+
+    def to_dict(self) -> dict[str, Any]:
+        scores = None if self.scores is None else self.scores.tolist()
+        return {**header("circuit", self.graph, self.provenance), "edges": self.edges, "scores": scores}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Circuit:
+        graph, provenance = read_header("circuit", stored)
+        edges, scores = stored["edges"], stored["scores"]
+        if len(set(edges)) != len(edges) or (scores is not None and len(scores) != len(edges)):
+            raise InputError('List each edge once, with one score for each or with "scores": null.')
+        return cls(graph, graph.indices(edges), None if scores is None else np.array(scores), provenance)
+
+    def save(self, path: PathLike) -> None:
+        """Write the circuit as JSON."""
+        write_text(path, json.dumps(self.to_dict(), indent=1, allow_nan=False))
+
+    @classmethod
+    def load(cls, path: PathLike) -> Circuit:
+        with reading("circuit", path):
+            return cls.from_dict(json.loads(Path(path).read_bytes()))
+
+
+def _graph_of(model: Any, granularity: str = "qkv") -> Graph:
+    return model if isinstance(model, Graph) else replace(model.graph, granularity=granularity)

@@ -1,0 +1,230 @@
+"""The nodes and edges of a transformer.
+
+Senders write to the residual stream: `input`, heads (`a9.h9`) and MLPs (`m3`). Receivers read it: each
+head's q, k and v inputs (`a8.h6<v>`), the MLPs and `logits`. An edge joins a sender to any later
+receiver. Under grouped-query attention, k and v belong to the key-value head (`a8.kv2<v>`).
+
+A coarser granularity ties the edges of that finest graph together. With positions, every edge exists
+once for each span, and its name ends in `@span`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..errors import InputError, choose, listing
+from .liveness import live_edges
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Int, Shaped
+
+GRANULARITIES = ("qkv", "head", "layer")
+
+
+@dataclass(frozen=True)
+class Graph:
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    parallel: bool = False
+    """The MLP reads the block's input, so no head feeds its own layer's MLP."""
+    coupled: bool = False
+    """A norm follows attention, so every head's input affects the output of the layer's other heads."""
+    granularity: str = "qkv"
+    positions: str | None = None
+    """None, "token" or "span"."""
+    spans: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        choose("granularity", self.granularity, GRANULARITIES)
+
+    def __len__(self) -> int:
+        return self.shape[0] * len(self._ends[0])
+
+    def __str__(self) -> str:
+        heads = f"{self.n_heads} heads" + (f" ({self.n_kv_heads} key-value)" if self._grouped else "")
+        blocks = "parallel" if self.parallel else "sequential"
+        return f"{self.n_layers} {blocks} layers of {heads}" + (", normed after attention" * self.coupled)
+
+    @cached_property
+    def finest(self) -> Graph:
+        """The graph that the engine computes on: separate q, k and v inputs, and no positions."""
+        return replace(self, granularity="qkv", positions=None, spans=())
+
+    @cached_property
+    def senders(self) -> list[str]:
+        return list(dict.fromkeys(self._sender_names))
+
+    @cached_property
+    def receivers(self) -> list[str]:
+        return list(dict.fromkeys(self._receiver_names))
+
+    @property
+    def nodes(self) -> list[str]:
+        """Every sender, and the logits."""
+        return [*self.senders, "logits"]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of a table with a cell for each span, sender and receiver."""
+        return max(1, len(self.spans)), len(self.senders), len(self.receivers)
+
+    @cached_property
+    def sender_of(self) -> Int[np.ndarray, "finest_sender"]:
+        return np.array([self._sender_index[name] for name in self._sender_names])
+
+    @cached_property
+    def receiver_of(self) -> Int[np.ndarray, "finest_receiver"]:
+        return np.array([self._receiver_index[name] for name in self._receiver_names])
+
+    @cached_property
+    def valid(self) -> Bool[np.ndarray, "sender receiver"]:
+        """Whether the sender writes before the receiver reads."""
+        counts = []
+        for layer in range(self.n_layers):
+            before = 1 + layer * (self.n_heads + 1)
+            counts += [before] * self.n_units + [before + (0 if self.parallel else self.n_heads)]
+        counts.append(len(self._sender_names))
+        return self._merge(np.arange(len(self._sender_names))[:, None] < np.array(counts))
+
+    @cached_property
+    def computes(self) -> Bool[np.ndarray, "receiver sender"]:
+        """Whether the receiver is an input of the sender."""
+        return self._wiring(coupled=False)
+
+    @cached_property
+    def feeds(self) -> Bool[np.ndarray, "receiver sender"]:
+        """Whether the receiver can change the sender's output."""
+        return self._wiring(self.coupled)
+
+    @cached_property
+    def crosses(self) -> Bool[np.ndarray, "receiver"]:
+        """Whether the receiver holds a key or value, and so affects other positions."""
+        layer = [False] * self.n_heads + [True] * (2 * self.n_kv_heads) + [False]
+        return np.bincount(self.receiver_of, weights=[*layer * self.n_layers, False]) > 0
+
+    @property
+    def n_units(self) -> int:
+        """The q, k and v inputs of one layer."""
+        return self.n_heads + 2 * self.n_kv_heads
+
+    # Values for edges are vectors in one fixed order: by span, then receiver, then sender.
+
+    def table(self, values: Shaped[np.ndarray, "edge"]) -> Shaped[np.ndarray, "span sender receiver"]:
+        table = np.zeros(self.shape, dtype=values.dtype)
+        table[:, *self._ends] = values.reshape(self.shape[0], -1)
+        return table
+
+    def vector(self, table: Shaped[np.ndarray, "span sender receiver"]) -> Shaped[np.ndarray, "edge"]:
+        return table[:, *self._ends].reshape(-1)
+
+    def ends(self, edges: Int[np.ndarray, "n"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The span, sender and receiver of each edge."""
+        span, within = np.divmod(edges, len(self._ends[0]))
+        return span, self._ends[0][within], self._ends[1][within]
+
+    def expand(self, values: Shaped[np.ndarray, "edge"]) -> Shaped[np.ndarray, "span sender receiver"]:
+        """Give each edge of the finest graph the value of the edge that it is part of."""
+        return self.table(values)[:, self.sender_of][:, :, self.receiver_of]
+
+    def collect(self, finest: Shaped[np.ndarray, "span sender receiver"]) -> Shaped[np.ndarray, "edge"]:
+        """Add up values on the finest graph into one for each edge."""
+        return self.vector(finest if self.granularity == "qkv" else np.stack([*map(self._merge, finest)]))
+
+    def prune(self, kept: Bool[np.ndarray, "edge"], from_input: bool) -> Bool[np.ndarray, "edge"]:
+        """Drop the edges that cannot affect the logits."""
+        ordered = self.positions == "token"
+        return self.vector(live_edges(self.table(kept), self.feeds, self.crosses, ordered, from_input))
+
+    def names(self, edges: Int[np.ndarray, "n"]) -> list[str]:
+        suffixes = [f"@{span}" for span in self.spans] or [""]
+        return [
+            f"{self.senders[sender]}->{self.receivers[receiver]}{suffixes[span]}"
+            for span, sender, receiver in zip(*(end.tolist() for end in self.ends(edges)), strict=True)
+        ]
+
+    def indices(self, names: Iterable[str]) -> Int[np.ndarray, "n"]:
+        """Look edges up by name."""
+        return np.array([self._index(name) for name in names], dtype=np.int64)
+
+    def _index(self, name: str) -> int:
+        edge, at, span = str(name).partition("@")
+        sender, arrow, receiver = edge.partition("->")
+        if not arrow:
+            raise InputError(f"{name!r} is not an edge name. Write sender->receiver, as in 'm0->logits'.")
+        if bool(at) != bool(self.spans):
+            remedy = f"End it with @ and one of: {listing(self.spans)}." if self.spans else "Leave out the @."
+            raise InputError(f"Edge {name!r} does not match the graph's positions. {remedy}")
+        try:
+            u = self._sender_index[choose("sender", sender, self._sender_index)]
+            v = self._receiver_index[choose("receiver", receiver, self._receiver_index)]
+            first = self.spans.index(choose("span", span, self.spans)) * len(self._ends[0]) if at else 0
+        except InputError as error:
+            raise InputError(f"There is no edge {name!r}. {error}") from None
+        if not self.valid[u, v]:
+            raise InputError(f"There is no edge {name!r}: {receiver} is read before {sender} is written.")
+        return first + int(self._numbers[u, v])
+
+    @property
+    def _grouped(self) -> bool:
+        return self.n_kv_heads != self.n_heads
+
+    @cached_property
+    def _sender_names(self) -> list[str]:
+        """For each sender of the finest graph, its name at this granularity."""
+        names = ["input"]
+        for layer in range(self.n_layers):
+            whole = self.granularity == "layer"
+            names += [f"a{layer}" if whole else f"a{layer}.h{head}" for head in range(self.n_heads)]
+            names.append(f"m{layer}")
+        return names
+
+    @cached_property
+    def _receiver_names(self) -> list[str]:
+        """For each receiver of the finest graph, its name at this granularity."""
+        owner = "kv" if self._grouped else "h"
+        units = [(f"h{head}", "q") for head in range(self.n_heads)]
+        units += [(f"{owner}{head}", kind) for kind in "kv" for head in range(self.n_kv_heads)]
+        pattern = {"qkv": "a{0}.{1}<{2}>", "head": "a{0}.{1}", "layer": "a{0}"}[self.granularity]
+        names = []
+        for layer in range(self.n_layers):
+            names += [*(pattern.format(layer, *unit) for unit in units), f"m{layer}"]
+        return [*names, "logits"]
+
+    @cached_property
+    def _sender_index(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.senders)}
+
+    @cached_property
+    def _receiver_index(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.receivers)}
+
+    @cached_property
+    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
+        receivers, senders = np.nonzero(self.valid.T)
+        return senders, receivers
+
+    @cached_property
+    def _numbers(self) -> Int[np.ndarray, "sender receiver"]:
+        return self.table(np.arange(len(self)))[0]
+
+    def _wiring(self, coupled: bool) -> Bool[np.ndarray, "receiver sender"]:
+        shared = np.eye(self.n_kv_heads, dtype=bool).repeat(self.n_heads // self.n_kv_heads, axis=1)
+        block = np.zeros((self.n_units + 1, self.n_heads + 1), dtype=bool)
+        block[:-1, :-1] = np.concatenate([np.eye(self.n_heads, dtype=bool), shared, shared]) | coupled
+        block[-1, -1] = True
+        layers = np.kron(np.eye(self.n_layers, dtype=bool), block)
+        return self._merge(np.pad(layers, ((0, 1), (1, 0))).T).T
+
+    def _merge(self, finest: np.ndarray) -> np.ndarray:
+        """Add up the cells of a [sender, receiver] table that this granularity ties together."""
+        if self.granularity == "qkv":
+            return finest
+        merged = np.zeros(self.shape[1:], dtype=finest.dtype)
+        np.add.at(merged, (self.sender_of[:, None], self.receiver_of), finest)
+        return merged

@@ -1,0 +1,106 @@
+"""A ranking: one score for each edge of a graph, and the order in which circuits take them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..errors import whole_number
+from ..files import PathLike, atomic
+from .circuit import Circuit
+from .graph import Graph
+from .storage import Provenance, header, read_header, reading
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
+
+_KEY = b"circuit_plugin"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ranking(Mapping[str, float]):
+    """Maps edge names to scores, and iterates from the best edge to the worst."""
+
+    graph: Graph
+    scores: Float[np.ndarray, "edge"]
+    order: Int[np.ndarray, "edge"]
+    """Every edge's number, best first. `provenance["ranked_by"]` gives the rule."""
+    provenance: Provenance = field(default_factory=dict)
+    circuit: Circuit | None = None
+    """The method's own choice, where it makes one."""
+    node_scores: dict[str, float] | None = None
+    """A score for each node, from the methods that give one."""
+    pair_scores: Float[np.ndarray, "pair edge"] | None = None
+    """Each pair's own scores, if they were asked for. They are not saved."""
+
+    @classmethod
+    def by_magnitude(cls, graph: Graph, scores: Float[np.ndarray, "edge"]) -> Ranking:
+        """Rank attributions: an edge that hurts the metric matters as much as one that helps."""
+        return cls(graph, scores, np.argsort(-np.abs(scores), kind="stable"), {"ranked_by": "absolute score"})
+
+    def __getitem__(self, edge: str) -> float:
+        return float(self.scores[self.graph.indices([edge])[0]])
+
+    def __contains__(self, edge: object) -> bool:
+        try:
+            self.graph.indices([str(edge)])
+        except ValueError:
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.graph.names(self.order))
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __repr__(self) -> str:
+        return f"Ranking({len(self):,} edges, by {self.provenance.get('method', 'score')})"
+
+    def top(self, edges: int) -> Circuit:
+        """The best `edges` edges, less those that then cannot affect the result."""
+        best = self.order[: whole_number("The number of edges", edges, least=0)]
+        provenance = {**self.provenance, "edges_asked": int(edges)}
+        return Circuit(self.graph, best, self.scores[best], provenance).prune()
+
+    def with_provenance(self, more: Provenance) -> Ranking:
+        """The same ranking, and its own circuit, with more recorded about what made them."""
+        provenance = {**self.provenance, **more}
+        circuit = self.circuit
+        if circuit is not None:
+            circuit = replace(circuit, provenance={**provenance, **circuit.provenance})
+        return replace(self, provenance=provenance, circuit=circuit)
+
+    def save(self, path: PathLike) -> None:
+        """Write the ranking as a Parquet table of `edge` and `score`, best first."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        details = {
+            **header("ranking", self.graph, self.provenance),
+            "circuit": None if self.circuit is None else self.circuit.to_dict(),
+            "node_scores": self.node_scores,
+        }
+        columns = {"edge": list(self), "score": self.scores[self.order]}
+        table = pa.table(columns, metadata={_KEY: json.dumps(details, allow_nan=False)})
+        with atomic(path) as scratch:
+            pq.write_table(table, scratch, compression="zstd", write_page_checksum=True)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Ranking:
+        import pyarrow.parquet as pq
+
+        with reading("ranking", path):
+            table = pq.ParquetFile(path, page_checksum_verification=True).read()
+            details = json.loads((table.schema.metadata or {})[_KEY])
+            graph, provenance = read_header("ranking", details)
+            order = graph.indices(table["edge"].to_pylist())
+            if not np.array_equal(np.sort(order), np.arange(len(graph))):
+                raise ValueError("it does not list each edge of its graph once")
+            scores = table["score"].to_numpy()[np.argsort(order)]
+            circuit = details["circuit"] and Circuit.from_dict(details["circuit"])
+            return cls(graph, scores, order, provenance, circuit, details["node_scores"])

@@ -1,0 +1,47 @@
+"""The header that every stored ranking and circuit carries: what it is, its version, and what made it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from ..errors import InputError
+from ..files import PathLike
+from .graph import Graph
+
+FORMAT_VERSION = 1
+
+Provenance = dict[str, Any]
+
+
+def header(kind: str, graph: Graph, provenance: Provenance) -> dict[str, Any]:
+    return {
+        "format": f"circuit-plugin/{kind}",
+        "format_version": FORMAT_VERSION,
+        "graph": asdict(graph),
+        "provenance": provenance,
+    }
+
+
+def check_format(kind: str, stored: dict[str, Any]) -> None:
+    if stored["format"] != f"circuit-plugin/{kind}":
+        raise ValueError(f"it holds a {stored['format']}")
+    if stored["format_version"] > FORMAT_VERSION:
+        raise InputError(f"Its format version is {stored['format_version']}. Upgrade circuit-plugin.")
+
+
+def read_header(kind: str, stored: dict[str, Any]) -> tuple[Graph, Provenance]:
+    check_format(kind, stored)
+    return Graph(**{**stored["graph"], "spans": tuple(stored["graph"]["spans"])}), stored["provenance"]
+
+
+@contextmanager
+def reading(kind: str, path: PathLike) -> Iterator[None]:
+    """Turn whatever goes wrong while reading a stored file into one message that names it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Cannot read {path}. {error}") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"Cannot read {path} ({cause}). Give a {kind} saved by circuit-plugin.") from error

@@ -1,0 +1,1 @@
+"""Discovery methods, one to a file. Each takes an open `Experiment` and its own options, and returns a ranking."""

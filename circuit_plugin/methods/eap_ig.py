@@ -1,0 +1,26 @@
+"""Edge attribution with integrated gradients, the inputs variant (Hanna et al., arXiv 2403.17806).
+
+As EAP, but the gradient is averaged over runs whose input moves from the corrupted prompt's embedding
+towards the clean one's: at 0, 1/steps, ..., (steps - 1)/steps. One step is the corrupted run alone.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..errors import InputError, whole_number
+from .attribution import attribution
+
+if TYPE_CHECKING:
+    from ..graph import Ranking
+    from ..plugin.experiment import Experiment
+
+
+def eap_ig(experiment: Experiment, *, steps: int = 5, per_pair: bool = False) -> Ranking:
+    if experiment.ablation != "corrupted":
+        raise InputError(
+            f"eap-ig follows a path from the corrupted prompt, so it has no meaning under {experiment.ablation} "
+            "ablation. Use eap, or add corrupted prompts."
+        )
+    path = [step / steps for step in range(whole_number("steps", steps))]
+    return attribution(experiment, experiment.metric, path, per_pair)

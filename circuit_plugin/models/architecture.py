@@ -1,0 +1,145 @@
+"""Where a family of transformers keeps its norms and projections."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ..errors import InputError, choose
+from ..graph import Graph
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Module paths in a causal language model. The defaults describe Llama.
+
+    The first three start at the model, and the others at one of its blocks.
+    """
+
+    blocks: str = "model.layers"
+    final_norm: str = "model.norm"
+    unembedding: str = "lm_head"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    """Three projections, or a single fused one."""
+    qkv_layout: str = "concatenated"
+    """Of a fused projection: "concatenated" (all q, all k, all v) or "interleaved" (q, k, v by head)."""
+    attention_out: str = "self_attn.o_proj"
+    attention_post_norm: str | None = None
+    mlp_norm: str | None = "post_attention_layernorm"
+    """None where the MLP shares the attention's norm."""
+    mlp: tuple[str, ...] = ("mlp",)
+    """The modules that make up the MLP, in order, with any norm that follows it."""
+    parallel: bool | str = False
+    """Whether the MLP reads the block's input, or the config field that says so."""
+    residual_scale: float | str = 1.0
+    """What attention and MLP outputs are multiplied by, or the config field that holds it."""
+
+    def __post_init__(self) -> None:
+        choose("qkv_layout", self.qkv_layout, ("concatenated", "interleaved"))
+        for name in ("qkv", "mlp"):
+            paths = getattr(self, name)
+            object.__setattr__(self, name, (paths,) if isinstance(paths, str) else tuple(paths))
+        if len(self.qkv) not in (1, 3):
+            raise InputError(f"qkv is {self.qkv!r}. Name one fused projection, or those of q, k and v.")
+
+    def missing(self, model: Any) -> str | None:
+        """The first path that `model` does not have."""
+        inside = [self.attention_norm, *self.qkv, self.attention_out, self.attention_post_norm]
+        inside += [self.mlp_norm, *self.mlp]
+        paths = [self.blocks, self.final_norm, self.unembedding]
+        paths += [f"{self.blocks}.0.{path}" for path in inside if path]
+        present = dict(model.named_modules(remove_duplicate=False))
+        return next((path for path in paths if path not in present), None)
+
+    def graph(self, config: Any) -> Graph:
+        text = config.get_text_config()
+        heads = text.num_attention_heads
+        kv_heads = getattr(text, "num_key_value_heads", None) or heads
+        parallel = bool(_setting(self.parallel, text))
+        return Graph(text.num_hidden_layers, heads, kv_heads, parallel, self.attention_post_norm is not None)
+
+    def describe(self, config: Any) -> dict[str, Any]:
+        """All that the engine needs to know, as plain data that can travel to a server."""
+        graph, text = self.graph(config), config.get_text_config()
+        return {
+            **asdict(self),
+            "parallel": graph.parallel,
+            "residual_scale": float(_setting(self.residual_scale, text)),
+            "n_layers": graph.n_layers,
+            "n_heads": graph.n_heads,
+            "n_kv_heads": graph.n_kv_heads,
+            "feeds": graph.feeds,
+            "crosses": graph.crosses,
+            "valid": graph.valid,
+        }
+
+
+def _setting(value: bool | float | str, config: Any) -> bool | float:
+    if not isinstance(value, str):
+        return value
+    if not hasattr(config, value):
+        raise InputError(f"The model's config has no field {value!r}. Give the value itself.")
+    return getattr(config, value)
+
+
+_LLAMA = Architecture()
+_GPT2 = Architecture(
+    blocks="transformer.h",
+    final_norm="transformer.ln_f",
+    attention_norm="ln_1",
+    qkv=("attn.c_attn",),
+    attention_out="attn.c_proj",
+    mlp_norm="ln_2",
+)
+_GEMMA2 = Architecture(
+    attention_post_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp=("mlp", "post_feedforward_layernorm"),
+)
+
+FAMILIES: dict[str, Architecture] = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma"], _LLAMA),
+    # In a mixture of experts, `mlp` is the whole block of router and experts.
+    **dict.fromkeys(["mixtral", "qwen2_moe", "qwen3_moe"], _LLAMA),
+    "gpt2": _GPT2,
+    "gptj": replace(
+        _GPT2,
+        qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
+        attention_out="attn.out_proj",
+        mlp_norm=None,
+        parallel=True,
+    ),
+    "gpt_neox": Architecture(
+        blocks="gpt_neox.layers",
+        final_norm="gpt_neox.final_layer_norm",
+        qkv=("attention.query_key_value",),
+        qkv_layout="interleaved",
+        attention_out="attention.dense",
+        parallel="use_parallel_residual",
+    ),
+    "opt": Architecture(
+        blocks="model.decoder.layers",
+        final_norm="model.decoder.final_layer_norm",
+        attention_norm="self_attn_layer_norm",
+        attention_out="self_attn.out_proj",
+        mlp_norm="final_layer_norm",
+        mlp=("fc1", "activation_fn", "fc2"),
+    ),
+    "phi": Architecture(
+        final_norm="model.final_layernorm", attention_out="self_attn.dense", mlp_norm=None, parallel=True
+    ),
+    "phi3": Architecture(qkv=("self_attn.qkv_proj",)),
+    "gemma2": _GEMMA2,
+    "gemma3_text": _GEMMA2,
+    "gemma3": replace(_GEMMA2, blocks="model.language_model.layers", final_norm="model.language_model.norm"),
+    "granite": Architecture(residual_scale="residual_multiplier"),
+    "granitemoe": Architecture(residual_scale="residual_multiplier", mlp=("block_sparse_moe",)),
+}
+
+
+def candidates(model: Any) -> list[Architecture]:
+    """The known layouts that `model` has the modules for: its own family's, or else any."""
+    own = FAMILIES.get(model.config.model_type)
+    layouts = [own] if own else list(dict.fromkeys(FAMILIES.values()))
+    return [layout for layout in layouts if layout.missing(model) is None]

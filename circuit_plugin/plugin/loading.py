@@ -1,0 +1,112 @@
+"""`load`: from a name or a loaded model to a checked `Model`."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+import torch
+from nnsight import Envoy, TransformersModel
+
+from ..engine.network import Network
+from ..engine.selfcheck import self_check
+from ..errors import InputError, choose
+from ..models.architecture import FAMILIES, Architecture, candidates
+from ..models.loading import load_tokenizer, load_weights, without_peft_wrapper
+from .model import Model
+
+
+def load(
+    source: Any,
+    *,
+    revision: str | None = None,
+    tokenizer: Any = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    architecture: Architecture | None = None,
+    **unknown: object,
+) -> Model:
+    """Load a causal language model, and check on a few tokens that its graph is what the engine assumes.
+
+    Args:
+        source: A hub id, a folder (a model or a PEFT adapter), or a loaded Hugging Face or nnsight model.
+            A loaded model is used as it is, with its own device and type, and is not copied.
+        revision: A branch, tag or commit on the hub.
+        tokenizer: A tokenizer, or its hub id or folder. The default is the model's own.
+        device: A torch device, or "auto" to spread the model. The default is any accelerator, else the CPU.
+        dtype: The default is float32 on a CPU, and the checkpoint's own type elsewhere.
+        architecture: Where the modules are, for a family that is not built in.
+    """
+    for option in unknown:
+        choose("option", option, list(load.__kwdefaults__ or ()))
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(os.fspath(tokenizer))
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        if revision is not None and os.path.isdir(name):  # noqa: PTH112
+            raise InputError(f"{name} is a folder, so it has no revision {revision!r}. Leave the revision out.")
+        tokenizer = load_tokenizer(name, revision) if tokenizer is None else tokenizer
+        module = load_weights(name, revision, device, dtype, len(tokenizer))
+    else:
+        if (revision, device, dtype) != (None, None, None):
+            raise InputError("A loaded model is used as it is. Leave out revision, device and dtype.")
+        module, tokenizer = _unwrap(source, tokenizer)
+        name = module.name_or_path or type(module).__name__
+    module = without_peft_wrapper(module)
+    return _checked(_wrap(module, tokenizer), tokenizer, name, revision, architecture)
+
+
+def _unwrap(source: Any, tokenizer: Any) -> tuple[Any, Any]:
+    if isinstance(source, Model):
+        source, tokenizer = source.nnsight, source.tokenizer if tokenizer is None else tokenizer
+    if isinstance(source, Envoy):
+        if hasattr(type(source), "dispatch"):
+            source.dispatch()
+        if source._edits:
+            raise InputError("This nnsight model has edits, which the engine would ignore. Edit its weights.")
+        source, tokenizer = source._module, getattr(source, "tokenizer", None) if tokenizer is None else tokenizer
+    if not isinstance(source, torch.nn.Module) or not hasattr(source, "config"):
+        raise InputError(f"Cannot load a {type(source).__name__}. Give a hub id, a folder or a Hugging Face model.")
+    if tokenizer is None:
+        if not source.name_or_path:
+            raise InputError("The model does not say where its tokenizer is. Pass tokenizer=.")
+        tokenizer = load_tokenizer(str(source.name_or_path))
+    return source, tokenizer
+
+
+def _wrap(module: Any, tokenizer: Any) -> Any:
+    if not module.can_generate() or getattr(module.config, "is_encoder_decoder", False):
+        raise InputError(f"{type(module).__name__} is not a causal language model. Load it with its LM head.")
+    # nnsight changes the tokenizer's padding, and the pipeline that it builds may move the model.
+    where = {} if hasattr(module, "hf_device_map") else {"device": module.device}
+    return TransformersModel(module, task="text-generation", tokenizer=copy.deepcopy(tokenizer), **where)
+
+
+def _checked(traced: Any, tokenizer: Any, name: str, revision: str | None, given: Architecture | None) -> Model:
+    module = traced._module
+    layouts = [given] if given else candidates(module)
+    expected = given or FAMILIES.get(module.config.model_type)
+    faults = []
+    if expected and (path := expected.missing(module)):
+        layouts, faults = [], [f"it has no module {path!r}"]
+    size = min(len(tokenizer), module.config.get_text_config().vocab_size)
+    special = set(tokenizer.all_special_ids)
+    ordinary = [token for token in range(size) if token not in special]
+    tokens = ordinary[len(ordinary) // 100 :][:: max(1, len(ordinary) // 200)][:8]
+    for layout in layouts:
+        try:
+            with Network(traced, layout.describe(module.config)) as net:
+                fault = self_check(net, tokens)
+        except (InputError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # A wrong layout can break the model's own code in any way.
+            fault = f"driving it raised {type(error).__name__}: {str(error).strip()[:200]}"
+        if fault is None:
+            return Model(traced, tokenizer, layout, name, revision)
+        faults.append(fault)
+    raise InputError(
+        f"{name} ({type(module).__name__}) is refused: {faults[0] if faults else 'no known layout fits it'}. "
+        "If each of its blocks adds attention and an MLP to the residual stream, each after a norm, describe "
+        "it with architecture=Architecture(...). If it is in 16 bits, try float32."
+    )

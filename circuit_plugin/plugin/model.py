@@ -1,0 +1,93 @@
+"""The model that users hold: an nnsight model whose nodes and receivers have names."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ..engine.network import Network
+from ..errors import InputError, choose
+from ..models.loading import tokenizer_digest, weights_digest
+from .baseline import Baseline, record_baseline
+from .handles import Node, Receiver
+from .wiring import Wiring
+
+if TYPE_CHECKING:
+    from ..graph import Circuit
+    from ..models import Architecture
+
+
+class Model:
+    """Made by `load`. Whatever is not defined here, such as `trace` and the modules, is nnsight's."""
+
+    def __init__(
+        self, nnsight: Any, tokenizer: Any, architecture: Architecture, name: str, revision: str | None
+    ) -> None:
+        self.nnsight, self.tokenizer, self.architecture = nnsight, tokenizer, architecture
+        self.name, self.revision = name, revision
+        self.module = nnsight._module
+        self.graph = architecture.graph(self.module.config)
+        self.spec = architecture.describe(self.module.config)
+        self._checked_structure = self._structure()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "nnsight"), name)
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, {self.graph}, {len(self.graph):,} edges)"
+
+    def node(self, name: str) -> Node:
+        """A sender, such as "a9.h9", "m3" or "input". In a trace, read or set its `output`."""
+        return Node(self, self.graph.senders.index(choose("node", name, self.graph.senders)))
+
+    def receiver(self, name: str) -> Receiver:
+        """A receiver, such as "a8.h6<v>", "m3" or "logits". In a trace, read or set its `input`."""
+        return Receiver(self, self.graph.receivers.index(choose("receiver", name, self.graph.receivers)))
+
+    def baseline(self, source: Any, positions: str | None = None) -> Baseline:
+        """Record what edges outside a circuit will carry. Call it before the trace.
+
+        `source` is corrupted prompts, in any form that `trace` takes, or a task. A task's baseline
+        follows its ablation, and `baseline.clean` is then the input to trace. `positions` is that of
+        the circuit's graph.
+        """
+        return record_baseline(self, source, positions)
+
+    def apply_circuit(self, circuit: Circuit, baseline: Baseline) -> None:
+        """First thing in a trace: let only the circuit's edges carry this run."""
+        Wiring.current(self).cut(circuit.complement(), baseline)
+
+    def knock_out(self, circuit: Circuit, baseline: Baseline) -> None:
+        """First thing in a trace: let every edge but the circuit's carry this run."""
+        Wiring.current(self).cut(circuit, baseline)
+
+    def engine(self) -> Network:
+        """The engine's hold on this model, to be used in a `with` block."""
+        if self._structure() != self._checked_structure or self.nnsight._edits:
+            raise InputError(
+                f"The modules, hooks or edits of {self.name} have changed since its self-check. "
+                "Pass it to `load` again."
+            )
+        return Network(self.nnsight, self.spec)
+
+    def identity(self) -> dict[str, Any]:
+        """What a result records about the model. The weights are hashed afresh: they may have been trained."""
+        return {
+            "name": self.name,
+            "revision": self.revision,
+            "type": self.module.config.model_type,
+            "dtype": str(self.module.dtype).removeprefix("torch."),
+            "weights": weights_digest(self.module),
+            "tokenizer": self._tokenizer_digest,
+        }
+
+    @cached_property
+    def _tokenizer_digest(self) -> str:
+        return tokenizer_digest(self.tokenizer)
+
+    def _structure(self) -> list[Any]:
+        def own(hooks: dict[int, Any]) -> list[int]:
+            # transformers adds inert hooks of its own the first time that attentions are asked for.
+            return [key for key, hook in hooks.items() if not str(hook.__module__).startswith("transformers.")]
+
+        return [(id(m), own(m._forward_hooks), own(m._forward_pre_hooks)) for m in self.module.modules()]

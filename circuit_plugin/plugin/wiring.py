@@ -1,0 +1,187 @@
+"""The edits of one user's trace: nodes and receivers that were handed out, and a circuit's cut edges.
+
+Here the model runs whole, so that its native modules stay open to the user. Every edit is added, as a
+difference, just ahead of the module that consumes it. A receiver reads the residual stream as it really
+is, less the change in each sender whose edge is cut.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..engine.layer import Layer
+from ..errors import InputError
+from .background import current_worker, start
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+    from ..graph import Circuit
+    from .baseline import Baseline
+    from .model import Model
+
+
+class Held:
+    """A value in the user's hands, which they may change in place or replace."""
+
+    def __init__(self, original: Tensor) -> None:
+        self.original, self.value = original, original.clone()
+
+    def set(self, value: Any) -> None:
+        like = self.original
+        self.value = torch.as_tensor(value, dtype=like.dtype, device=like.device).expand_as(like).clone()
+
+    @property
+    def change(self) -> Tensor:
+        return self.value - self.original
+
+
+class Wiring:
+    """Receivers are grouped in *sites*, each behind one norm: a layer's units, its MLP, or the logits."""
+
+    @classmethod
+    def current(cls, model: Model) -> Wiring:
+        user = current_worker()
+        if user.interleaver is not model.nnsight.interleaver:
+            raise InputError("This trace is of another model. Use the model that the node belongs to.")
+        # A worker's greenlet lasts exactly as long as the trace.
+        if not hasattr(user.worker, "wiring"):
+            user.worker.wiring = cls(model, user)
+        return user.worker.wiring
+
+    def __init__(self, model: Model, user: Any) -> None:
+        self.model, self.user, self.graph = model, user, model.graph
+        self.blocks = list(model.nnsight.get(model.spec["blocks"]))
+        self.final_norm = model.nnsight.get(model.spec["final_norm"])
+        embeddings = model.module.get_input_embeddings().weight
+        width = model.module.config.get_text_config().hidden_size
+        self.like = torch.empty(width, dtype=model.module.dtype, device="cpu" if embeddings.is_meta else embeddings.device)
+        self.layers: dict[int, Layer] = {}
+        self.outputs: dict[int, Held] = {}
+        self.inputs: dict[int, Held] = {}
+        self.sites: set[int] = set()
+        self.deltas: list[Tensor] = []
+        self.cut_edges: Float[Tensor, "span sender receiver"] | None = None
+        self.spans: Tensor | None = None
+
+    def layer(self, index: int) -> Layer:
+        if index not in self.layers:
+            with torch.no_grad():
+                self.layers[index] = Layer(self.blocks[index], self.model.spec, self.like)
+        return self.layers[index]
+
+    # Nodes
+
+    def output(self, sender: int) -> Held:
+        if sender not in self.outputs:
+            index, head = divmod(sender - 1, self.graph.n_heads + 1)
+            if sender == 0:
+                self._hold(sender, self.blocks[0].input, self.blocks[0], "input", 1, "after")
+                return self.outputs[sender]
+            layer = self.layer(index)
+            scale = layer.residual_scale
+            if head == self.graph.n_heads:
+                last = layer.mlp_parts[-1]
+                self._hold(sender, self._shaped(last.output) * scale, last, "output", scale, "after")
+            else:
+                value = self._head_outputs(layer, layer.out.input, [head])[0].to(layer.dtype)
+                self._hold(sender, value, layer.out if layer.post is None else layer.post_norm, "output", scale, "before")
+        return self.outputs[sender]
+
+    def _hold(self, sender: int, value: Tensor, envoy: Any, side: str, scale: float, when: str) -> None:
+        held = self.outputs[sender] = Held(value)
+        start(lambda: _add(envoy, side, lambda: held.change / scale), self.user, when)
+
+    def _head_outputs(self, layer: Layer, heads: Tensor, chosen: list[int]) -> Float[Tensor, "head prompt pos d"]:
+        scaled = layer.rescale(heads.reshape(-1, layer.n_heads, layer.d_head))[:, chosen]
+        return (layer.summable(scaled).transpose(0, 1) @ layer.writing(chosen)).unflatten(1, heads.shape[:2])
+
+    def _shaped(self, x: Tensor) -> Tensor:
+        """OPT runs its MLP on a flat list of tokens."""
+        return x if x.dim() == 3 else x.view(self.user.batch_group[1], -1, x.shape[-1])
+
+    # Receivers
+
+    def input(self, receiver: int) -> Held:
+        if receiver not in self.inputs:
+            first, norm, _ = self._site(receiver)
+            residual = self._shaped(norm.input)
+            self.inputs[receiver] = Held(self._without_cut_edges(residual, [receiver])[0])
+            self._watch(first)
+        return self.inputs[receiver]
+
+    def _site(self, receiver: int) -> tuple[int, Any, Layer | None]:
+        """The first receiver of this one's site, the site's norm, and its layer."""
+        index, unit = divmod(receiver, self.graph.n_units + 1)
+        if index == self.graph.n_layers:
+            return receiver, self.final_norm, None
+        layer = self.layer(index)
+        return (receiver, layer.mlp_norm, layer) if unit == layer.n_units else (receiver - unit, layer.attention_norm, layer)
+
+    def _watch(self, first: int) -> None:
+        if first not in self.sites:
+            self.sites.add(first)
+            start(lambda: self._rewire(first), self.user, "last")
+
+    def _rewire(self, first: int) -> None:
+        _, norm, layer = self._site(first)
+        residual = self._shaped(norm.input)
+        attention = layer is not None and first % (layer.n_units + 1) == 0
+        receivers = range(first, first + (self.graph.n_units if attention else 1))
+        changed = [r for r in receivers if r in self.inputs or self.cut_edges is not None]
+        inputs = self._without_cut_edges(residual, changed)
+        inputs = torch.stack([x + self.inputs[r].change if r in self.inputs else x for r, x in zip(changed, inputs, strict=True)])
+        if layer is None or not attention:
+            consumer = (norm, "output") if layer is None else (layer.mlp_parts[0], "input")
+            difference = norm(inputs[0]) - norm(residual)
+            start(lambda: _add(*consumer, lambda: difference), self.user, "before")
+            return
+        units = [receiver - first for receiver in changed]
+        new, old = (layer.project_each(x.flatten(1, 2), units) for x in (inputs, residual.expand_as(inputs)))
+        slots = new.new_zeros(len(new), layer.n_units, layer.d_head)
+        slots[:, [layer.slots[unit] for unit in units]] = new - old
+        for projection, part in zip(layer.projections, slots.flatten(1).split(layer.widths, -1), strict=True):
+            start(lambda to=projection, part=part: _add(to, "output", lambda: part), self.user, "before")  # type: ignore[misc]
+
+    def _without_cut_edges(self, residual: Tensor, receivers: list[int]) -> Float[Tensor, "receiver prompt pos d"]:
+        if self.cut_edges is None:
+            return residual.expand(len(receivers), *residual.shape)
+        weights = self.cut_edges[:, : len(self.deltas), receivers][self.spans]
+        removed = torch.einsum("btsr,sbtd->rbtd", weights, torch.stack(self.deltas))
+        return (residual - removed.to(residual.device)).to(residual.dtype)
+
+    # Circuits
+
+    def cut(self, edges: Circuit, baseline: Baseline) -> None:
+        """Make these edges carry the baseline."""
+        if self.cut_edges is not None:
+            raise InputError("This trace already has a circuit. Apply one circuit in each trace or invoke.")
+        baseline.check(self.model, edges.graph)
+        _, given = self.model.nnsight.inputs
+        outputs, self.spans = baseline.placed(given, by_span=bool(edges.graph.spans))
+        self.cut_edges = torch.from_numpy(edges.graph.expand(edges.kept)).to(outputs[0])
+        start(lambda: self._follow_senders(outputs), self.user, "last")
+        for receiver in range(len(self.graph.receivers)):
+            self._watch(self._site(receiver)[0])
+
+    def _follow_senders(self, ablated: list[Tensor]) -> None:
+        """Note each sender's change from the baseline, after the user's own edits to it."""
+        self.deltas.append(self.blocks[0].input - ablated[0])
+        every_head = list(range(self.graph.n_heads))
+        for index, (heads, mlp) in enumerate(zip(ablated[1::2], ablated[2::2], strict=True)):
+            layer = self.layer(index)
+            old = torch.einsum("bthk,hkd->hbtd", heads.unflatten(-1, (layer.n_heads, -1)), layer.writing())
+            for delta in self._head_outputs(layer, layer.out.input, every_head) - old:
+                held = self.outputs.get(len(self.deltas))
+                self.deltas.append(delta if held is None else delta + held.change)
+            self.deltas.append(layer.summable(self._shaped(layer.mlp_parts[-1].output)) * layer.residual_scale - mlp)
+
+
+def _add(envoy: Any, side: str, change: Callable[[], Tensor]) -> None:
+    """Wait for a module's input or output, and add to it what `change` then gives."""
+    value = getattr(envoy, side)
+    setattr(envoy, side, value + change().to(value).view_as(value))

@@ -1,0 +1,19 @@
+"""Progress bars on standard error, drawn only on a terminal or in a notebook."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+console = Console(stderr=True, highlight=False)
+
+
+@contextmanager
+def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[[float], None]]:
+    """Show a bar with the time left, and yield the function that advances it."""
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    hidden = not (console.is_terminal or console.is_jupyter)
+    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        job = bar.add_task(label, total=total, completed=done)
+        yield lambda amount: bar.advance(job, amount)

@@ -1,0 +1,269 @@
+"""Tokenise a task for one model, and find the rows that cannot be used."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypedDict
+
+from ..errors import InputError, choose, listing
+from .metrics import METRICS, Metric
+from .task import Messages, Pair, Task
+from .tokens import continuation, encode_text, needs_space, show
+
+MAX_PROMPT_TOKENS = 4096
+
+
+class Example(TypedDict):
+    """A tokenised pair, as plain data that can travel to a server."""
+
+    row: int
+    clean: list[int]
+    """The prompt, and all but the last token of an answer that has several."""
+    corrupted: list[int] | None
+    positions: list[int]
+    """The positions whose logits are scored."""
+    answers: list[list[int]]
+    """For each of those positions, the right tokens."""
+    wrong_answers: list[list[int]]
+    spans: list[int]
+    """For each token, the number of its span; 0 throughout where positions are not told apart."""
+
+
+@dataclass
+class Encoded:
+    examples: list[Example] = field(default_factory=list)
+    unusable: list[tuple[int, str]] = field(default_factory=list)
+    """Rows, each with the reason."""
+    spans: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+    def refuse_unusable(self, task: Task) -> None:
+        if self.examples and (task.skip_unusable or not self.unusable):
+            return
+        if not self.unusable:
+            raise InputError(f"{task.name} has no pairs. Give it at least one.")
+        reasons = "".join(f"\n  row {row}: {reason}" for row, reason in self.unusable[:5])
+        more = f"\n  also rows {listing((row for row, _ in self.unusable[5:]), 100)}" * (len(self.unusable) > 5)
+        skip = ", or skip them with skip_unusable=True (--skip-unusable)" if self.examples else ""
+        raise InputError(
+            f"{len(self.unusable):,} of {len(task):,} rows of {task.name} cannot be used:{reasons}{more}\n"
+            f"Correct them{skip}. `circuits check` gives every reason."
+        )
+
+
+class _UnusableError(Exception):
+    pass
+
+
+def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: str, positions: str | None) -> Encoded:
+    """`task` must already be fitted to the tokenizer."""
+    for role in metric.needs:
+        if task.pairs and not any(getattr(pair, role) or pair.problem for pair in task):
+            raise InputError(f"{metric.name} needs `{role}`, which {task.name} lacks. Add it, or change metric.")
+    if ablation == "corrupted" and task.pairs and not any(pair.corrupted for pair in task):
+        raise InputError(f"{task.name} has no corrupted prompts. Add them, or choose the ablation 'mean'.")
+    if positions is not None:
+        choose("kind of positions", positions, ("token", "span"))
+
+    encoder = _Encoder(task, tokenizer, config.get_text_config(), metric, ablation == "corrupted")
+    encoder.check_ids()
+    result = Encoded(spans=_span_names(task) if positions == "span" else (), notes=list(task.notes))
+    for pair in task:
+        try:
+            result.examples.append(encoder.example(pair, result.spans))
+        except _UnusableError as error:
+            result.unusable.append((pair.row, str(error)))
+    if positions == "token":
+        _number_positions(result, task)
+    repeats = len(task) - len({(pair.clean, pair.corrupted, pair.answer, pair.wrong_answer) for pair in task})
+    if repeats:
+        result.notes.append(f"{repeats:,} rows repeat an earlier one, and count again")
+    if encoder.shortened:
+        result.notes.append(f"{len(encoder.shortened):,} rows have answers of several tokens, scored on the first")
+    return result
+
+
+def _span_names(task: Task) -> tuple[str, ...]:
+    named = list(dict.fromkeys(name for pair in task for name, _, _ in pair.spans))
+    if not named:
+        raise InputError(f"{task.name} names no spans. Add `span:NAME` columns, or use positions by 'token'.")
+    if {"start", "last"} & set(named):
+        raise InputError("The span names 'start' and 'last' are given to every task. Choose others.")
+    return ("start", *(span for name in sorted(named) for span in (name, f"after {name}")), "last")
+
+
+def _number_positions(result: Encoded, task: Task) -> None:
+    lengths = sorted({len(example["clean"]) for example in result.examples})
+    if len(lengths) > 1:
+        raise InputError(
+            f"The prompts of {task.name} have {listing(lengths)} tokens, so their positions do not correspond. "
+            "Use positions by 'span', or prompts of one length."
+        )
+    for example in result.examples:
+        example["spans"] = list(range(lengths[0]))
+    result.spans = tuple(map(str, range(lengths[0] if lengths else 0)))
+
+
+class _Encoder:
+    def __init__(self, task: Task, tokenizer: Any, config: Any, metric: Metric, paired: bool) -> None:
+        self.task, self.tokenizer, self.metric, self.paired = task, tokenizer, metric, paired
+        self.vocab_size = config.vocab_size
+        self.limit = min(MAX_PROMPT_TOKENS, getattr(config, "max_position_embeddings", None) or MAX_PROMPT_TOKENS)
+        self.bos = tokenizer.bos_token_id if task.bos else None
+        self.shortened: set[int] = set()
+        self.continuation = cache(lambda ending, answer: continuation(tokenizer, ending, answer))
+        self.text_of = cache(lambda token: show(tokenizer, [token])[0])
+        self.answer_tokens = cache(self._answer_tokens)
+        self.first_tokens = cache(self._first_tokens)
+
+    def check_ids(self) -> None:
+        """Ids from another tokenizer are wrong in every row, so such a file is refused whole."""
+        ids = [(pair, a) for pair in self.task for a in (*pair.answer, *pair.wrong_answer) if isinstance(a, int)]
+        remedy = "The file's ids seem to be another tokenizer's. Give the answers as text, or use that model."
+        size = min(self.vocab_size, len(self.tokenizer))
+        for pair, token in ids:
+            if not 0 <= token < size:
+                raise InputError(f"Row {pair.row} has token id {token}; this tokenizer has {size:,}. {remedy}")
+        # The right ids are all new words or all word endings; those of another tokenizer are a mixture.
+        after_word = [(pair, self.text_of(token)) for pair, token in ids if str(pair.clean)[-1:].isalpha()]
+        glued = [(pair, text) for pair, text in after_word if text[:1].isalnum()]
+        if 0.1 * len(after_word) < len(glued) < 0.9 * len(after_word):
+            samples = listing((f"row {pair.row}: {str(pair.clean)[-20:] + text!r}" for pair, text in glued), 3)
+            raise InputError(f"Some answer ids decode to pieces of words ({samples}). {remedy}")
+
+    def example(self, pair: Pair, span_names: tuple[str, ...]) -> Example:
+        if pair.problem:
+            raise _UnusableError(pair.problem)
+        for role in self.metric.needs:
+            if not getattr(pair, role):
+                raise _UnusableError(f"it has no `{role}`")
+        text = self._render(pair.clean)
+        # A space that ends the prompt belongs to the answer's first token.
+        trim = text.endswith(" ") and any(isinstance(answer, str) for answer in pair.answer)
+        lead, answers, wrong = self._answers(pair, text, trim)
+        prompt = self._tokens(text[:-1] if trim else text)
+        forced = lead + [tokens[0] for tokens in answers[:-1]]
+        clean = prompt + forced
+        corrupted = self._corrupted(pair, text, prompt, forced, trim) if self.paired else None
+        if not 0 < len(clean) <= self.limit:
+            raise _UnusableError(f"it has {len(clean):,} tokens, and the limit is {self.limit:,}")
+        if (largest := max(clean + (corrupted or []))) >= self.vocab_size:
+            raise _UnusableError(f"the model has no embedding for its token {self.text_of(largest)!r}")
+        spans = [0] * len(clean)
+        if span_names:
+            spans = self._spans(pair, text[:-1] if trim else text, len(prompt), span_names)
+            spans = spans[: len(clean) - len(answers)] + [len(span_names) - 1] * len(clean)
+        return {
+            "row": pair.row,
+            "clean": clean,
+            "corrupted": corrupted,
+            "positions": list(range(len(clean) - len(answers), len(clean))),
+            "answers": answers,
+            "wrong_answers": wrong,
+            "spans": spans[: len(clean)],
+        }
+
+    def _render(self, prompt: str | Messages) -> str:
+        if isinstance(prompt, str) and not self.task.chat:
+            return prompt
+        if not self.tokenizer.chat_template:
+            raise InputError("The tokenizer has no chat template. Give the prompts as plain text.")
+        turns = (("user", prompt),) if isinstance(prompt, str) else prompt
+        begun = turns[-1][0] == "assistant"
+        messages = [{"role": role, "content": content} for role, content in turns]
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+        )
+
+    def _tokens(self, text: str) -> list[int]:
+        if len(text) > 100 * self.limit:
+            raise _UnusableError(f"it has {len(text):,} characters, and the limit is {self.limit:,} tokens")
+        ids = encode_text(self.tokenizer, text)
+        return ids if self.bos is None or ids[:1] == [self.bos] else [self.bos, *ids]
+
+    def _corrupted(self, pair: Pair, text: str, prompt: list[int], forced: list[int], trim: bool) -> list[int]:
+        if not pair.corrupted:
+            raise _UnusableError("it has no corrupted prompt")
+        other = self._render(pair.corrupted)
+        if pair.continuation is None:
+            clean, corrupted = prompt, self._tokens(other.removesuffix(" ") if trim else other)
+        else:
+            clean, corrupted = self._tokens(text + pair.continuation), self._tokens(other)
+        if len(clean) != len(corrupted):
+            shown = ["|".join(map(self.text_of, ids[-40:])) for ids in (clean, corrupted)]
+            raise _UnusableError(
+                f"the clean prompt has {len(clean)} tokens and the corrupted one {len(corrupted)} "
+                f"({shown[0]!r}, {shown[1]!r}); choose replacements of equal token length"
+            )
+        corrupted = (corrupted + forced)[: len(prompt) + len(forced)]
+        if corrupted == prompt + forced:
+            raise _UnusableError("the clean and corrupted prompts are the same")
+        return corrupted
+
+    def _answers(self, pair: Pair, text: str, trim: bool) -> tuple[list[int], list[list[int]], list[list[int]]]:
+        """Bare spaces that join the prompt, then the right and the wrong tokens at each answer position."""
+        if not pair.answer:
+            return [], [[]], [[]]
+        exact = self.task.exact_answers or pair.continuation is not None
+        # Tokens do not reach back past a space, so the prompt's last word is context enough.
+        ending = text[max(0, text.rstrip().rfind(" ")) :][-40:]
+        if len(pair.answer) == 1 and (not pair.wrong_answer or self.metric is METRICS["log_prob"]):
+            lead, ids = self._split_lead(self.answer_tokens(pair.answer[0], ending, trim, exact))
+            return lead, [[token] for token in ids], [[] for _ in ids]
+        spaced = all(isinstance(a, int) or a.startswith(" ") for a in (pair.answer[0], pair.answer[-1]))
+        if spaced and self.task.single_token_sets:
+            ending = " a"  # One tokenisation then serves every row of a long list.
+        lead, right, wrong, shortened = self.first_tokens(pair.answer, pair.wrong_answer, ending, trim, exact)
+        if shortened:
+            self.shortened.add(pair.row)
+        return lead, [right], [wrong]
+
+    def _first_tokens(
+        self, answer: tuple[str | int, ...], wrong_answer: tuple[str | int, ...], *context: Any
+    ) -> tuple[list[int], list[int], list[int], bool]:
+        sets = [[self._split_lead(self.answer_tokens(a, *context)) for a in each] for each in (answer, wrong_answer)]
+        if self.task.single_token_sets:
+            sets = [[(lead, ids) for lead, ids in each if not lead and len(ids) == 1] for each in sets]
+        members = sets[0] + sets[1]
+        if not sets[0] or (wrong_answer and not sets[1]):
+            raise _UnusableError("none of its answers is a single token")
+        if any(lead != members[0][0] for lead, _ in members):
+            raise _UnusableError("only some of its answers start with a bare space token")
+        right, wrong = (list(dict.fromkeys(ids[0] for _, ids in each)) for each in sets)
+        if shared := set(right) & set(wrong):
+            raise _UnusableError(
+                f"an answer and a wrong answer both start with {self.text_of(min(shared))!r}; "
+                "move what they share into the prompts, or use the metric 'log_prob'"
+            )
+        return members[0][0], right, wrong, any(len(ids) > 1 for _, ids in members)
+
+    def _answer_tokens(self, answer: str | int, ending: str, trim: bool, exact: bool) -> list[int]:
+        if isinstance(answer, int):
+            return [answer]
+        if trim:
+            ending, answer = ending[:-1], " " + answer.removeprefix(" ")
+        elif not exact and needs_space(ending, answer):
+            answer = " " + answer
+        if not exact and answer.strip():
+            answer = answer.rstrip(" ")
+        ids = self.continuation(ending, answer)
+        unknown = self.tokenizer.unk_token_id in ids and self.tokenizer.unk_token not in answer
+        if not ids or unknown or max(ids) >= self.vocab_size:
+            raise _UnusableError(f"the model has no token for the answer {answer!r}")
+        return ids
+
+    def _split_lead(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        count = next((index for index, token in enumerate(ids) if self.text_of(token).strip(" ")), 0)
+        return ids[:count], ids[count:]
+
+    def _spans(self, pair: Pair, text: str, length: int, names: tuple[str, ...]) -> list[int]:
+        """The span of each prompt token: a named one, or the stretch that follows one."""
+        shift = text.rfind(str(pair.clean).strip()) - (len(pair.clean) - len(str(pair.clean).lstrip()))
+        offsets = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        labels, gap = ["start"] * (length - len(offsets)), "start"
+        for start, end in offsets:
+            inside = [name for name, first, last in pair.spans if start < last + shift and end > first + shift]
+            labels.append(inside[0] if inside else gap)
+            gap = f"after {inside[0]}" if inside else gap
+        return [names.index(label) for label in labels] + [names.index(gap)] * self.limit

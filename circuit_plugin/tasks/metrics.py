@@ -1,0 +1,94 @@
+"""Metrics: functions of the logits at answer positions, with one value for each position.
+
+A pair's value is the sum over its answer positions, and a task's is the mean over its pairs. Higher is
+better, except for KL. Metrics travel to servers with the engine, and keep to the same rules.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, choose
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jaxtyping import Bool, Float
+
+    MetricFunction = Callable[[Float[Tensor, "answer vocab"], "Target"], Float[Tensor, "answer"]]
+
+
+class Target:
+    """What logits are scored against. Each tensor has the logits' shape."""
+
+    def __init__(
+        self,
+        answer: Bool[Tensor, "answer vocab"],
+        wrong_answer: Bool[Tensor, "answer vocab"],
+        model_logits: Float[Tensor, "answer vocab"],
+    ) -> None:
+        self.answer, self.wrong_answer, self.model_logits = answer, wrong_answer, model_logits
+
+
+def logit_diff(logits: Float[Tensor, "answer vocab"], target: Target) -> Float[Tensor, "answer"]:
+    """The mean logit of the answers less that of the wrong answers."""
+    right, wrong = (logits.where(mask, 0).sum(-1) / mask.sum(-1) for mask in (target.answer, target.wrong_answer))
+    return right - wrong
+
+
+def prob_diff(logits: Float[Tensor, "answer vocab"], target: Target) -> Float[Tensor, "answer"]:
+    """The total probability of the answers less that of the wrong answers."""
+    probabilities = logits.softmax(-1)
+    return (probabilities * target.answer).sum(-1) - (probabilities * target.wrong_answer).sum(-1)
+
+
+def log_prob(logits: Float[Tensor, "answer vocab"], target: Target) -> Float[Tensor, "answer"]:
+    """The logarithm of the answers' total probability."""
+    return logits.masked_fill(~target.answer, -torch.inf).logsumexp(-1) - logits.logsumexp(-1)
+
+
+def kl(logits: Float[Tensor, "answer vocab"], target: Target) -> Float[Tensor, "answer"]:
+    """KL(model ‖ these logits), over the whole vocabulary."""
+    model = target.model_logits.log_softmax(-1)
+    return (model.exp() * (model - logits.log_softmax(-1))).sum(-1)
+
+
+class Metric:
+    """A metric function, and what the rest of the project has to know about it."""
+
+    def __init__(
+        self, function: MetricFunction, sign: int = 1, narrow: bool = False, needs: tuple[str, ...] = ()
+    ) -> None:
+        self.function, self.sign, self.narrow, self.needs = function, sign, narrow, needs
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+
+    def __call__(self, logits: Float[Tensor, "answer vocab"], target: Target) -> Float[Tensor, "answer"]:
+        values = self.function(logits, target)
+        if not isinstance(values, Tensor) or values.shape != logits.shape[:1]:
+            found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
+            raise InputError(
+                f"The metric {self.name} returned {found} for logits of shape {tuple(logits.shape)}. "
+                "Return a tensor with one value for each row."
+            )
+        if logits.requires_grad and torch.is_grad_enabled() and not values.requires_grad:
+            raise InputError(f"The metric {self.name} has no gradient. Use it to evaluate, not to discover.")
+        return values.to(logits.dtype)
+
+
+KL = Metric(kl, sign=-1)
+METRICS = {
+    "logit_diff": Metric(logit_diff, narrow=True, needs=("answer", "wrong_answer")),
+    "prob_diff": Metric(prob_diff, needs=("answer", "wrong_answer")),
+    "log_prob": Metric(log_prob, needs=("answer",)),
+    "kl": KL,
+}
+
+
+def find_metric(metric: str | MetricFunction) -> Metric:
+    """A built-in metric by name, or the user's own function."""
+    if callable(metric):
+        return next((known for known in METRICS.values() if known.function is metric), Metric(metric))
+    return METRICS[choose("metric", metric, METRICS)]

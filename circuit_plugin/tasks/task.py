@@ -1,0 +1,170 @@
+"""A task: prompt pairs, with the choices that say how they are tokenised and scored."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import InputError, choose, whole_number
+
+if TYPE_CHECKING:
+    from .metrics import MetricFunction
+
+ABLATIONS = ("corrupted", "mean", "position-mean", "zero")
+
+Messages = tuple[tuple[str, str], ...]
+"""A conversation, as (role, content)."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    clean: str | Messages
+    corrupted: str | Messages | None = None
+    answer: tuple[str | int, ...] = ()
+    """The right answers, as text or as token ids."""
+    wrong_answer: tuple[str | int, ...] = ()
+    spans: tuple[tuple[str, int, int], ...] = ()
+    """Named stretches of the clean prompt: (name, first character, end)."""
+    row: int = 0
+    """Where the pair stands in its source: a line of a text file, or else a record, counted from 1."""
+    split: str | None = None
+    template: str | None = None
+    continuation: str | None = None
+    """The clean text from the answer on. Where it is given, `corrupted` includes its own."""
+    problem: str | None = None
+    """Why the row cannot be used, whatever the model."""
+
+
+@dataclass(frozen=True, repr=False)
+class Task:
+    """Make one with `load_task`. Slices and splits keep its settings."""
+
+    name: str
+    pairs: tuple[Pair, ...]
+    metric: str | MetricFunction
+    ablation: str | None = None
+    """None leaves the choice open: corrupted where there are corrupted prompts, and otherwise mean."""
+    bos: bool = True
+    chat: bool = False
+    skip_unusable: bool = False
+    exact_answers: bool = False
+    """Never put a space between a prompt and its answer."""
+    single_token_sets: bool = False
+    """Leave answers of several tokens out of their sets."""
+    notes: tuple[str, ...] = ()
+    origin: dict[str, Any] = field(default_factory=dict, compare=False)
+    """How the pairs were generated and split, for provenance."""
+    refit: Callable[[Any], Task] | None = field(default=None, compare=False)
+    """For generated pairs: makes them again, from the words that suit a tokenizer."""
+
+    def __post_init__(self) -> None:
+        if self.ablation is not None:
+            choose("ablation", self.ablation, ABLATIONS)
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __iter__(self) -> Iterator[Pair]:
+        return iter(self.pairs)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self._derive(lambda task: task.pairs[index])
+        return self.pairs[index]
+
+    def __repr__(self) -> str:
+        return f"Task({self.name!r}, {len(self):,} pairs)"
+
+    @property
+    def default_ablation(self) -> str:
+        return self.ablation or ("corrupted" if any(pair.corrupted for pair in self.pairs) else "mean")
+
+    def fit(self, tokenizer: Any) -> Task:
+        """The pairs that a model with this tokenizer is given. Only generated pairs depend on it."""
+        if self.refit is None:
+            return self
+        fitted = self.refit(tokenizer)
+        return replace(self, pairs=fitted.pairs, notes=fitted.notes, refit=None)
+
+    def split(self, test: float = 0.5, seed: int = 0, by: str | None = None) -> tuple[Task, Task]:
+        """Training and test pairs, with about the share `test` in the second.
+
+        `by` says what the two may not share: any "prompt", clean or corrupted; a "clean" prompt; or a
+        "template". The default follows the file's `split` column if it has one, and is otherwise "prompt".
+        """
+        if not 0 < test < 1:
+            raise InputError(f"test is {test!r}. Give the share of pairs to hold out, between 0 and 1.")
+        whole_number("seed", seed, least=0)
+        if by is None and len({pair.split == "train" for pair in self.pairs if pair.split}) == 2:
+            by = "column"
+        else:
+            by = choose("way to split", by or "prompt", ("prompt", "clean", "template"))
+
+        def part(held_out: bool) -> Task:
+            def select(task: Task) -> list[Pair]:
+                flags = _held_out(task.pairs, test, seed, by)
+                return [pair for pair, flag in zip(task.pairs, flags, strict=True) if flag == held_out]
+
+            step = {"part": "test" if held_out else "train", "test": test, "seed": seed, "by": by}
+            origin = {**self.origin, "splits": [*self.origin.get("splits", []), step]}
+            return replace(self._derive(select), origin=origin)
+
+        return part(False), part(True)
+
+    def _derive(self, select: Callable[[Task], Sequence[Pair]]) -> Task:
+        refit = self.refit and (lambda tokenizer: self.fit(tokenizer)._derive(select))
+        return replace(self, pairs=tuple(select(self)), refit=refit)
+
+
+def _held_out(pairs: Sequence[Pair], share: float, seed: int, by: str) -> list[bool]:
+    if by == "column":
+        return _follow_column(pairs)
+    if by == "template" and not all(pair.template for pair in pairs):
+        raise InputError("Some pairs name no template. Add a `template` column, or split by 'prompt'.")
+    groups = _groups(pairs, by)
+    sizes = np.bincount(groups)
+    order = list(range(len(sizes)))
+    random.Random(seed).shuffle(order)
+    wanted, count = min(max(1, round(share * len(pairs))), len(pairs) - 1), 0
+    chosen = np.zeros(len(sizes), dtype=bool)
+    for group in order:
+        if abs(count + sizes[group] - wanted) < abs(count - wanted):
+            chosen[group], count = True, count + sizes[group]
+    if len(sizes) < 2 or not 0 < count < len(pairs) or abs(count - wanted) > 0.25 * len(pairs) + 1:
+        raise InputError(
+            f"Cannot hold out {share:.0%} of {len(pairs):,} pairs by {by}: {sizes.max():,} of them are tied "
+            "together by what they share. Add pairs or, if they share corrupted prompts, split by 'clean'."
+        )
+    return chosen[groups].tolist()
+
+
+def _groups(pairs: Sequence[Pair], by: str) -> np.ndarray:
+    """A number for each pair, equal for pairs that must stay together."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    tied = DisjointSet()
+    for pair in pairs:
+        others = [pair.corrupted] if by != "clean" and pair.corrupted else []
+        others += [(pair.template,)] if by == "template" else []  # type: ignore[list-item]
+        tied.add(pair.clean)
+        for other in others:
+            tied.add(other)
+            tied.merge(pair.clean, other)
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(tied[pair.clean], len(numbers)) for pair in pairs])
+
+
+def _follow_column(pairs: Sequence[Pair]) -> list[bool]:
+    flags = [pair.split not in ("train", None) for pair in pairs]
+    trained = {pair.clean for pair, flag in zip(pairs, flags, strict=True) if not flag}
+    for pair, flag in zip(pairs, flags, strict=True):
+        if flag and pair.clean in trained:
+            raise InputError(
+                f"Row {pair.row} is marked {pair.split!r}, but its prompt is also a training prompt. "
+                "Remove one of them, or split by 'prompt'."
+            )
+    return flags
