@@ -11,7 +11,10 @@ from .errors import InputError
 if TYPE_CHECKING:
     from .evaluation.evaluate import evaluate
     from .evaluation.result import Result
+    from .evaluation.roc import Roc, roc
+    from .evaluation.smallest import smallest_circuit
     from .graph import Circuit, Graph, Ranking
+    from .graph.published import published_circuit
     from .methods.discover import discover
     from .models import Architecture
     from .plugin.activations import Activations, record_activations
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
 _MODULES = {
     "evaluation.evaluate": ["evaluate"],
     "evaluation.result": ["Result"],
+    "evaluation.roc": ["Roc", "roc"],
+    "evaluation.smallest": ["smallest_circuit"],
+    "graph.published": ["published_circuit"],
     "graph": ["Circuit", "Graph", "Ranking"],
     "methods.discover": ["discover"],
     "models": ["Architecture"],
@@ -43,12 +49,16 @@ __all__ = [
     "Pair",
     "Ranking",
     "Result",
+    "Roc",
     "Task",
     "discover",
     "evaluate",
     "load",
     "load_task",
+    "published_circuit",
     "record_activations",
+    "roc",
+    "smallest_circuit",
 ]
 
 

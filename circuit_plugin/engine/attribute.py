@@ -14,52 +14,56 @@ of g, and the costly products with W and Δ are taken once.
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .matmul import linear
+from .matmul import batched, linear
 from .record import Run, record
 
 if TYPE_CHECKING:
-    from jaxtyping import Float, Int
+    from jaxtyping import Bool, Float, Int
 
     from ..tasks.metrics import Metric
     from .batch import Batch
     from .network import Network
 
-CPU_CHUNK_BYTES = 12 * 2**20
+CPU_CHUNK_BYTES = 10 * 2**20
 """On a CPU, rows are contracted in chunks whose gradients for one layer stay in cache."""
 
 
 class Gradients:
     """The metric's gradients at every receiver, added up over the steps of a path."""
 
-    def __init__(self, net: Network, batch: Batch) -> None:
-        self.net, self.rows = net, batch.n_live
-        self.units: list[Float[Tensor, "row unit d_head"] | int] = [0] * len(net.layers)
-        self.others: list[Float[Tensor, "row d_model"] | int] = [0] * (len(net.layers) + 1)
+    def __init__(self, net: Network, batch: Batch, steps: int) -> None:
+        self.net, self.rows, self.step = net, batch.n_live, 0
+        n_layers, shape = len(net.layers), (batch.n_live, net.d_model)
+        self.units = net.buffer("units", n_layers, self.rows, net.n_units, net.layers[0].d_head).zero_()
+        self.others = net.buffer("others", n_layers + 1, *shape).zero_()
         """Of each MLP, then of the logits."""
-        self.amounts: list[list[Float[Tensor, "row unit"]]] = [[] for _ in net.layers]
-        self.directions: list[list[Float[Tensor, "row d_model"]]] = [[] for _ in net.layers]
+        self.amounts = net.buffer("amounts", self.rows, n_layers, steps, net.n_units)
+        self.directions = net.buffer("directions", self.rows, n_layers, steps, net.d_model)
 
     def add(self, run: Run, value: Tensor) -> None:
         """Add the gradients of `value`, which was computed from `run`."""
-        net, rows = self.net, self.rows
+        net = self.net
         others = [*run.inputs[net.n_units :: net.n_units + 1], run.inputs[-1]]
         found = torch.autograd.grad(value, [*run.qkv, *others])
         with torch.no_grad():
-            for index, gradient in enumerate(found[len(net.layers) :]):
-                self.others[index] += _padded(gradient, rows)
+            for total, gradient in zip(self.others, found[len(net.layers) :], strict=True):
+                total[: len(gradient)] += gradient[: self.rows]
             for index, layer in enumerate(net.layers):
-                centred = layer.norm.centre(run.inputs[net.first_receiver(index)][:rows])
+                centred = layer.norm.centre(run.inputs[net.first_receiver(index)][: self.rows])
                 scale = layer.norm.scale(centred)
-                gradient = layer.summable(found[index][:rows]) * scale[..., None]
-                varying = layer.summable(run.qkv[index][:rows]) - layer.constant_part()
+                gradient = layer.summable(found[index][: self.rows]) * scale[..., None]
+                varying = layer.summable(run.qkv[index][: self.rows]) - layer.constant_part()
                 self.units[index] += gradient
-                self.amounts[index].append(torch.linalg.vecdot(gradient, varying) * (scale / -net.d_model))
-                self.directions[index].append(centred)
+                self.amounts[:, index, self.step] = torch.linalg.vecdot(gradient, varying) * (scale / -net.d_model)
+                self.directions[:, index, self.step] = centred
+        self.step += 1
+
 
 
 def attribute(
@@ -70,90 +74,73 @@ def attribute(
     path: list[float],
     groups: Int[Tensor, "row"],
     n_groups: int,
-) -> tuple[Float[Tensor, "group sender receiver"], Tensor]:
+) -> tuple[Float[Tensor, "group sender receiver"], Bool[Tensor, "pair"]]:
     """Scores summed over the batch for each group of live rows, and whether each pair's were finite.
 
     Gradients are averaged over `path`: points on the line from the ablated input (0) to the clean one (1).
     Without an `ablated` run, the corrupted prompts are run here.
     """
-    gradients = Gradients(net, batch)
+    gradients = Gradients(net, batch, len(path))
     vocabulary = batch.vocabulary([metric])
     # The corrupted run is also the path's start, unless a backward pass over its prefixes costs more.
     shared = ablated is None and 0 in path and batch.n_rows < 2 * batch.n_live
     with torch.set_grad_enabled(shared):
         ablated = ablated or record(net, batch, embedded=_leaf)
-    fixed = _detached(ablated)
+    runs = {0.0: ablated} if shared else {}
+    prefixes, changes = ablated.prefixes(batch), [output.detach() for output in ablated.outputs()]
+    start = changes[0][: batch.n_live]
+    del ablated
+
     with torch.set_grad_enabled(1 in path):
-        clean = record(net, batch, fixed, embedded=_leaf)
+        runs[1.0] = record(net, batch, prefixes, embedded=_leaf)
     with torch.no_grad():
-        model_logits = net.logits(clean.inputs[-1], vocabulary)
+        model_logits = net.logits(runs[1].inputs[-1], vocabulary)
+        for index, output in enumerate(runs[1].outputs()):
+            changes[index] = _difference(net, output, changes[index], batch.n_live)
+    if 1 not in path:
+        del runs[1]
 
     for point in path:
         with torch.enable_grad():
-            if point == 1:
-                run = clean
-            elif point == 0 and shared:
-                run = ablated
-            else:
-                start = _leaf(torch.lerp(fixed.embedded[: batch.n_live], clean.embedded, point))
-                run = record(net, batch, fixed, embedded=lambda _, start=start: start)  # type: ignore[misc]
-            values = batch.score(metric, net.logits(run.inputs[-1], vocabulary), model_logits, vocabulary)
-            gradients.add(run, values.sum() * (metric.sign / len(path)))
-        del run
+            if point not in runs:
+                between = _leaf(start + point * changes[0])
+                runs[point] = record(net, batch, prefixes, embedded=lambda _, x=between: x)  # type: ignore[misc]
+            values = batch.score(metric, net.logits(runs[point].inputs[-1], vocabulary), model_logits, vocabulary)
+            gradients.add(runs.pop(point), values.sum() * (metric.sign / len(path)))
 
     with torch.no_grad():
-        scores = _contract(net, gradients, clean, fixed, groups, n_groups)
-        checks = [clean.inputs[-1], fixed.inputs[-1], *gradients.units, *gradients.others]
-        finite = sum(batch.by_pair(check.flatten(1).sum(1)) for check in checks) + values  # type: ignore[union-attr]
-    return scores, torch.isfinite(finite)
+        scores = _contract(net, gradients, changes, groups, n_groups)
+        by_row = gradients.units.sum((0, 2, 3)) + gradients.others.sum((0, 2)) + sum(x.sum(1) for x in changes)
+        return scores, torch.isfinite(batch.by_pair(by_row) + values)
 
 
 def _contract(
-    net: Network, gradients: Gradients, clean: Run, ablated: Run, groups: Tensor, n_groups: int
+    net: Network, gradients: Gradients, changes: list[Tensor], groups: Tensor, n_groups: int
 ) -> Float[Tensor, "group sender receiver"]:
-    rows, n_units, d_model = gradients.rows, net.n_units, net.d_model
-    most = max(16, CPU_CHUNK_BYTES // (4 * n_units * d_model)) if net.device.type == "cpu" else rows
-    order = groups.argsort(stable=True)
-    chunks, start = [], 0
-    space = net.buffer("deltas", rows * net.n_senders * d_model)
-    for group, size in enumerate(groups.bincount(minlength=n_groups).tolist()):
-        for piece in torch.arange(size).tensor_split(-(-size // most)) if size else ():
-            stop = start + len(piece)
-            deltas = space[start * net.n_senders * d_model : stop * net.n_senders * d_model]
-            chunks.append((group, slice(start, stop), deltas.view(net.n_senders, -1, d_model)))
-            start = stop
-
-    def difference(new: Tensor, old: Tensor) -> Tensor:
-        new, old = (x[:rows].to(net.device, net.dtype) for x in (new, old))
-        return _padded(new - old[: len(new)], rows)[order]
-
+    """`changes` are the senders' differences, as `Run.outputs` lists them."""
+    n_layers, n_units, d_model = len(net.layers), net.n_units, net.d_model
+    most = max(16, CPU_CHUNK_BYTES // (4 * n_units * d_model)) if net.device.type == "cpu" else gradients.rows
     scores = torch.zeros(n_groups, net.n_senders, net.n_receivers, dtype=net.dtype, device=net.device)
-    embedded = difference(clean.embedded, ablated.embedded)
-    for _, chunk, deltas in chunks:
-        deltas[0] = embedded[chunk]
-    for index, layer in enumerate(net.layers):
-        first, receiver = net.first_sender(index), net.first_receiver(index)
-        seen = first + net.n_heads
-        heads = difference(clean.heads[index], ablated.heads[index]).transpose(0, 1)
-        mlp = difference(clean.mlps[index], ablated.mlps[index])
-        writing = layer.writing()
-        reading = layer.norm.centre(layer.summable(layer.reading(list(range(n_units))) * layer.norm.gain))
-        units = gradients.units[index][order].transpose(0, 1)  # type: ignore[index]
-        amounts = torch.stack(gradients.amounts[index], -1)[order]
-        directions = torch.stack(gradients.directions[index], 1)[order]
-        at_mlp = gradients.others[index][order]  # type: ignore[index]
-        for group, chunk, deltas in chunks:
-            torch.bmm(heads[:, chunk], writing, out=deltas[first:seen])
-            deltas[seen] = mlp[chunk]
-            at_inputs = net.buffer("gradients", n_units + 1, deltas.shape[1], d_model)
-            torch.bmm(units[:, chunk], reading, out=at_inputs[:-1])
-            at_inputs[:-1].transpose(0, 1).baddbmm_(amounts[chunk], directions[chunk])
-            at_inputs[-1] = at_mlp[chunk]
-            products = linear(deltas[:seen].flatten(1), at_inputs.flatten(1))
-            scores[group, :seen, receiver : receiver + n_units + 1] += products
-    at_logits = gradients.others[-1][order]  # type: ignore[index]
-    for group, chunk, deltas in chunks:
-        scores[group, :, -1] += deltas.flatten(1) @ at_logits[chunk].flatten()
+    members = groups.argsort(stable=True).split(groups.bincount(minlength=n_groups).tolist())
+    for total, group in zip(scores, members, strict=True):
+        # Chunks of about equal size, and an odd one, which `batched` is fastest on.
+        by_layer = total[:, :-1].unflatten(1, (n_layers, n_units + 1))
+        for rows in group.split(math.ceil(len(group) / math.ceil(len(group) / most)) | 1) if len(group) else ():
+            deltas = net.buffer("deltas", net.n_senders, len(rows), d_model)
+            deltas[0] = changes[0][rows]
+            for index, layer in enumerate(net.layers):
+                first = net.first_sender(index)
+                at_units = batched(gradients.units[index, rows].transpose(0, 1), layer.folded())
+                by_layer[:first, index, :-1] += linear(deltas[:first].flatten(1), at_units.flatten(1))
+                heads = changes[1 + 2 * index][rows].unflatten(1, (net.n_heads, -1)).transpose(0, 1)
+                deltas[first : first + net.n_heads] = batched(heads, layer.writing())
+                deltas[first + net.n_heads] = changes[2 + 2 * index][rows]
+            at_others = linear(deltas.flatten(1), gradients.others[:, rows].flatten(1))
+            by_layer[:, :, -1] += at_others[:, :-1]
+            total[:, -1] += at_others[:, -1]
+            along = deltas.transpose(0, 1) @ gradients.directions[rows].flatten(1, 2).mT
+            along = along.unflatten(-1, (n_layers, -1))
+            by_layer[:, :, :-1] += torch.einsum("tslk,tlku->slu", along, gradients.amounts[rows])
     return scores * torch.as_tensor(net.spec["valid"], device=net.device)
 
 
@@ -161,14 +148,7 @@ def _leaf(x: Tensor) -> Tensor:
     return x.detach().requires_grad_(torch.is_grad_enabled())
 
 
-def _detached(run: Run) -> Run:
-    """The parts of a run that later runs read, cut off from its gradients."""
-    copy = Run(run.embedded.detach(), run.real)
-    copy.heads, copy.mlps, copy.qkv = ([x.detach() for x in part] for part in (run.heads, run.mlps, run.qkv))
-    copy.inputs = [run.inputs[-1].detach()]
-    return copy
-
-
-def _padded(x: Tensor, rows: int) -> Tensor:
-    """The first `rows` rows, with zeros for those that were not computed."""
-    return x[:rows] if len(x) >= rows else torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])])
+def _difference(net: Network, new: Tensor, old: Tensor, rows: int) -> Tensor:
+    """`new - old` on the first `rows` rows, with zeros for those that were not computed."""
+    difference = new.to(net.device, net.dtype) - old[: len(new)].to(net.device, net.dtype)
+    return difference if len(new) == rows else torch.nn.functional.pad(difference, (0, 0, 0, rows - len(new)))

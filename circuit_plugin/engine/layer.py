@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .matmul import FastLinear, linear
+from .matmul import Frozen
 from .probes import Norm, weights, wide
 
 if TYPE_CHECKING:
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class Layer:
     """Built inside a trace. Results come back in the wide type, on the device of the first block."""
 
-    def __init__(self, block: Any, spec: dict[str, Any], like: Tensor) -> None:
-        self.block = block
+    def __init__(self, block: Any, spec: dict[str, Any], like: Tensor, frozen: Frozen) -> None:
+        self.block, self.frozen = block, frozen
         self.attention_norm = block.get(spec["attention_norm"])
         self.projections = [block.get(path) for path in spec["qkv"]]
         self.out = block.get(spec["attention_out"])
@@ -48,11 +48,13 @@ class Layer:
         if self.interleaved:
             groups = torch.arange(self.n_units).view(n_kv_heads, -1)
             self.slots = torch.cat([groups[:, :-2].flatten(), groups[:, -2], groups[:, -1]]).tolist()
+        self.units_by_slot = sorted(range(self.n_units), key=self.slots.__getitem__)
         blocks = [part for weight, _ in self.qkv_weights for part in weight.split(self.d_head)]
         self.unit_weights = [blocks[slot] for slot in self.slots]
         biases = torch.cat([bias for _, bias in self.qkv_weights])
         self.unit_biases = biases.view(self.n_units, self.d_head)[self.slots]
         self._constant: Tensor | None = None
+        self._folded: Tensor | None = None
 
     def local(self, x: Tensor) -> Tensor:
         return x.to(self.device, self.dtype)
@@ -63,7 +65,7 @@ class Layer:
     def project(self, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token unit d_head"]:
         """q, k and v when every unit reads the same input."""
         normed = self.attention_norm(self.local(x))
-        parts = [linear(normed, weight, bias) for weight, bias in self.qkv_weights]
+        parts = [self.frozen.linear(normed, weight, bias) for weight, bias in self.qkv_weights]
         qkv = (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).unflatten(-1, (self.n_units, -1))
         return qkv[:, self.slots] if self.interleaved else qkv
 
@@ -72,7 +74,7 @@ class Layer:
     ) -> Float[Tensor, "token unit d_head"]:
         """q, k and v when each of `units` has an input of its own."""
         normed = self.attention_norm(self.local(x))
-        return torch.baddbmm(self.unit_biases[units, None], normed, self.reading(units).mT).transpose(0, 1)
+        return torch.baddbmm(self.unit_biases[units, None], normed, self._reading(units).mT).transpose(0, 1)
 
     def constant_part(self) -> Float[Tensor, "unit d_head"]:
         """q, k and v for an input of zeros: what the biases of the norm and the projections give."""
@@ -80,7 +82,16 @@ class Layer:
             self._constant = self.summable(self.project(self.norm.bias.new_zeros(1, len(self.norm.bias)))[0])
         return self._constant
 
-    def reading(self, units: list[int]) -> Float[Tensor, "unit d_head d_model"]:
+    def folded(self) -> Float[Tensor, "unit d_head d_model"]:
+        """Every unit's weights with the norm's gain and centring folded in. A small model's are kept."""
+        if self._folded is not None:
+            return self._folded
+        weights = self.summable(torch.stack(self.unit_weights)).mul_(self.summable(self.norm.gain))
+        weights -= weights.mean(-1, keepdim=True) * self.norm.centred
+        self._folded = weights if self.frozen.names else None
+        return weights
+
+    def _reading(self, units: list[int]) -> Float[Tensor, "unit d_head d_model"]:
         """A copy of these units' weights."""
         chosen = [self.unit_weights[unit] for unit in units]
         if chosen[0].stride(-1) == 1:
@@ -95,7 +106,7 @@ class Layer:
     def attend(self, qkv: Float[Tensor, "pair pos unit d_head"]) -> Float[Tensor, "pair_pos head d_head"]:
         """Let the model's attention run on these q, k and v, and skip the rest of the block."""
         if self.interleaved:
-            qkv = qkv[:, :, sorted(range(self.n_units), key=self.slots.__getitem__)]
+            qkv = qkv[:, :, self.units_by_slot]
         blank = self.attention_norm.input
         self.attention_norm.skip(blank)
         for projection, part in zip(self.projections, qkv.flatten(2).split(self.widths, -1), strict=True):
@@ -110,17 +121,17 @@ class Layer:
         """Heads' outputs as they are recorded: where a norm follows attention, with this run's scale."""
         if self.post is None:
             return heads
-        total = linear(heads.flatten(1), self.out_weight, self.out_bias).to(wide(self.dtype))
+        total = self.frozen.linear(heads.flatten(1), self.out_weight, self.out_bias).to(wide(self.dtype))
         return (heads * self.post.scale(total)[..., None]).to(self.dtype)
 
     def attention_output(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token d_model"]:
         """What recorded heads, and the output bias, add to the residual stream."""
-        return self._into_residual(linear(self.local(heads).flatten(1), self.out_weight, self.out_bias))
+        return self._into_residual(self.frozen.linear(self.local(heads).flatten(1), self.out_weight, self.out_bias))
 
     def mlp(self, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
         """What the MLP adds to the residual stream when it reads `x`."""
         x = self.mlp_norm(self.local(x)[None])
-        with FastLinear():
+        with self.frozen:
             for part in self.mlp_parts:
                 x = part(x)
         return self.summable(x[0] if self.residual_scale == 1 else x[0] * self.residual_scale)

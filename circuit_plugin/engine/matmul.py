@@ -11,6 +11,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+MAX_PACKED_BYTES = 2**30
+"""The weights of a model up to this size are copied into oneDNN's own layout, which is faster still."""
+FEW_ROWS = 128
+"""With more rows than this, a second packed copy does not speed the backward pass."""
+
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
@@ -24,36 +29,72 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`. Gradients flow to `x` alone."""
+    """`x @ weight.T + bias`, without gradients."""
     if not suits_onednn(x, weight):
         return torch.nn.functional.linear(x, weight, bias)
-    if x.requires_grad and torch.is_grad_enabled():
-        return _Linear.apply(x, weight, bias)
+    if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):
+        # For other strides oneDNN has only a kernel that is 1,000 times slower.
+        weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def batched(x: Tensor, weight: Tensor) -> Tensor:
+    """`torch.bmm(x, weight)`, without gradients."""
+    count, rows, inner = x.shape
+    # oneDNN's only batched product is a grouped convolution. It is fast unless the rows are few, or are
+    # a multiple of four, for which it first rearranges its operands.
+    if rows < 24 or rows % 4 == 0 or not suits_onednn(x, weight[0]):
+        return torch.bmm(x, weight)
+    flat = torch.conv1d(weight.reshape(1, count * inner, -1), x.reshape(-1, inner, 1), groups=count)
+    return flat.view(count, rows, -1)
+
+
+class Frozen(TorchFunctionMode):
+    """Products with a model's frozen weights. In a `with` block, those of its own modules come here too.
+
+    `packed` holds copies by parameter name. Its owner may keep it for as long as the weights are unchanged.
+    """
+
+    def __init__(self, module: torch.nn.Module, packed: dict[Any, Tensor] | None) -> None:
+        named = [(name, weight) for name, weight in module.named_parameters() if _ordinary(weight)]
+        small = sum(weight.nbytes for _, weight in named) <= MAX_PACKED_BYTES
+        self.packed = {} if packed is None else packed
+        self.names = {weight.data_ptr(): name for name, weight in named} if small and packed is not None else {}
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias`. Gradients flow to `x` alone."""
+        if not suits_onednn(x, weight):
+            return torch.nn.functional.linear(x, weight, bias)
+        return _Linear.apply(x, weight, bias, self)
+
+    def pack(self, weight: Tensor) -> Tensor:
+        key = self.names.get(weight.data_ptr()), weight.shape, weight.stride()
+        if key[0] is None:
+            return weight
+        if key not in self.packed:
+            self.packed[key] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+        return self.packed[key]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs:
+            if func is torch.nn.functional.linear and _ordinary(args[1]):
+                return self.linear(*args)
+            if func is torch.addmm and args[0].dim() == 1 and _ordinary(args[2]):  # GPT-2's Conv1D
+                return self.linear(args[1], args[2].T, args[0])
+        return func(*args, **(kwargs or {}))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return linear(x, weight, bias)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, frozen: Frozen) -> Tensor:
+        ctx.weight, ctx.frozen = weight, frozen
+        return linear(x, frozen.pack(weight), bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient, ctx.weight.T), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        few = gradient.numel() <= FEW_ROWS * gradient.shape[-1]
+        return linear(gradient, ctx.frozen.pack(ctx.weight.T) if few else ctx.weight.T), None, None, None
 
 
-class FastLinear(TorchFunctionMode):
-    """While active, the products of a module's frozen weights go through `linear`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not kwargs:
-            if func is torch.nn.functional.linear and _frozen(args[1]):
-                return linear(*args)
-            if func is torch.addmm and args[0].dim() == 1 and _frozen(args[2]):  # GPT-2's Conv1D
-                return linear(args[1], args[2].T, args[0])
-        return func(*args, **(kwargs or {}))
-
-
-def _frozen(weight: Tensor) -> bool:
+def _ordinary(weight: Tensor) -> bool:
     return type(weight) in (Tensor, torch.nn.Parameter) and not weight.requires_grad

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.activations import NewGELUActivation
 
 from .layer import Layer
-from .matmul import linear
+from .matmul import Frozen
 from .probes import stored_weights, wide
 
 if TYPE_CHECKING:
@@ -22,11 +23,11 @@ if TYPE_CHECKING:
 class Network:
     """Use as `with Network(model, spec) as net`, with an nnsight model and `Architecture.describe`.
 
-    Nothing that is read from the weights outlives the block, so the user may train between calls.
+    Nothing that is read from the weights outlives the block, except in `packed` (see `Frozen`).
     """
 
-    def __init__(self, model: Any, spec: dict[str, Any]) -> None:
-        self.model, self.spec = model, spec
+    def __init__(self, model: Any, spec: dict[str, Any], packed: dict[Any, Tensor] | None = None) -> None:
+        self.model, self.spec, self.packed = model, spec, packed
         self.blocks = list(model.get(spec["blocks"]))[: spec["n_layers"]]
         self.final_norm = model.get(spec["final_norm"])
         self.unembedding = model.get(spec["unembedding"])
@@ -70,7 +71,9 @@ class Network:
     def _inspect(self) -> None:
         like = self.blocks[0].input
         self.dtype, self.device, self.d_model = wide(like.dtype), like.device, like.shape[-1]
-        self.layers = [Layer(block, self.spec, like) for block in self.blocks]
+        self.frozen = Frozen(self.model._module, self.packed)
+        self.unpacked = Frozen(self.model._module, None)
+        self.layers = [Layer(block, self.spec, like, self.frozen) for block in self.blocks]
         self.returns_tuple = isinstance(self.blocks[0].output, tuple)
         self.bypass(self.layers[1:])
         self.final_like = self.final_norm.input
@@ -108,7 +111,7 @@ class Network:
             logits = self.unembedding(x)[:, rows]
         else:
             weight, bias = stored
-            logits = linear(x.to(weight.device), weight[rows], None if bias is None else bias[rows])
+            logits = self.unpacked.linear(x.to(weight.device), weight[rows], None if bias is None else bias[rows])
         if self.caps_logits:
             logits = self.trace(torch.zeros(1, 1, dtype=torch.long), lambda: self._capped(logits))
         return logits.to(self.device, self.dtype)
@@ -124,7 +127,11 @@ class Network:
         size = math.prod(shape)
         if name not in self.buffers or len(self.buffers[name]) < size:
             self.buffers.pop(name, None)
-            self.buffers[name] = torch.empty(size, dtype=self.dtype, device=self.device)
+            if self.device.type == "cpu":  # numpy asks the system for huge pages, and torch does not.
+                space = torch.from_numpy(np.empty(size * self.dtype.itemsize, np.uint8)).view(self.dtype)
+            else:
+                space = torch.empty(size, dtype=self.dtype, device=self.device)
+            self.buffers[name] = space
         return self.buffers[name][:size].view(shape)
 
     def first_sender(self, layer: int) -> int:

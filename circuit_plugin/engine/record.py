@@ -37,24 +37,26 @@ class Run:
         layers = zip(self.heads, self.mlps, strict=True)
         return [self.embedded, *(output.flatten(1) for layer in layers for output in layer)]
 
+    def prefixes(self, batch: Batch) -> list[Float[Tensor, "row unit d_head"]]:
+        """Each layer's q, k and v on the prefix rows, which every other run of the batch shares."""
+        return [qkv[batch.n_live :].detach().clone() for qkv in self.qkv]
+
 
 def record(
     net: Network,
     batch: Batch,
-    ablated: Run | None = None,
+    prefixes: list[Tensor] | None = None,
     embedded: Callable[[Tensor], Tensor] | None = None,
-    gates: Float[Tensor, "receiver"] | None = None,
+    edit: Callable[[str, int, Tensor], Tensor] | None = None,
     whole: bool = False,
 ) -> Run:
-    """Run the corrupted prompts or, given the `ablated` run for their prefixes, the clean ones.
+    """Run the corrupted prompts or, given the ablated run's `prefixes`, the clean ones.
 
-    `embedded` edits the first block's input. `gates` mixes each q, k and v vector and each MLP output
-    with its ablated value. `whole` computes the last layer on every row.
+    `embedded` edits the first block's input, and `edit` each layer's "qkv" and "mlps" values.
+    `whole` computes the last layer on every row.
     """
-    count = batch.n_rows if ablated is None else batch.n_live
-
-    def gated(value: Tensor, old: Tensor, gate: Tensor) -> Tensor:
-        return torch.lerp(old[: len(value)], value, gate.to(value))
+    count = batch.n_rows if prefixes is None else batch.n_live
+    edit = edit or (lambda kind, index, value: value)
 
     def forward() -> Run:
         residual = batch.gather(net.take_input(), count)
@@ -62,26 +64,21 @@ def record(
             residual = embedded(residual)
         run = Run(residual, real=True)
         for index, layer in enumerate(net.layers):
-            first = net.first_receiver(index)
-            qkv = layer.project(residual)
-            if ablated is not None:
-                if gates is not None:
-                    qkv = gated(qkv, ablated.qkv[index], gates[first : first + net.n_units, None])
-                qkv = torch.cat([qkv, ablated.qkv[index][count:]])
+            qkv = edit("qkv", index, layer.project(residual))
+            if prefixes is not None and len(prefixes[index]):
+                qkv = torch.cat([qkv, prefixes[index]])
             rows = count if whole or layer is not net.layers[-1] else batch.n_answers
             heads = layer.rescale(batch.gather(layer.attend(batch.spread(qkv)), rows))
             attended = residual[:rows] + layer.attention_output(heads)
             # A slice is a tensor of its own, so its gradient is that of the MLP's branch alone.
             mlp_input = (residual if net.spec["parallel"] else attended)[:rows]
-            mlp = layer.mlp(mlp_input)
-            if ablated is not None and gates is not None:
-                mlp = gated(mlp, ablated.mlps[index], gates[first + net.n_units])
+            mlp = edit("mlps", index, layer.mlp(mlp_input))
             _append(run, net, residual, qkv, heads, mlp_input, mlp)
             residual = attended + mlp
         run.inputs.append(residual[: batch.n_answers])
         return run
 
-    return net.trace(batch.corrupted if ablated is None else batch.clean, forward)
+    return net.trace(batch.corrupted if prefixes is None else batch.clean, forward)
 
 
 def rebuild(net: Network, batch: Batch, outputs: list[Tensor], real: bool) -> Run:

@@ -29,7 +29,7 @@ def self_check(net: Network, tokens: list[int]) -> str | None:
         if not clean_logits.isfinite().all():
             return "its own logits are not finite"
         ablated = record(net, batch)
-        if _error(_sum_of_senders(net, record(net, batch, ablated)), clean_residual) > tolerance:
+        if _error(_sum_of_senders(net, record(net, batch, ablated.prefixes(batch))), clean_residual) > tolerance:
             return "its heads, MLPs and input do not add up to its residual stream"
         everything = Plan(net, net.spec["valid"], real=False)
         ones = torch.as_tensor(net.spec["valid"]).to(net.device, net.dtype)[None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -13,9 +14,9 @@ from ..engine.batch import Batch
 from ..engine.patch import patch
 from ..engine.plan import Plan
 from ..errors import InputError, choose, listing
-from ..graph import Circuit, Graph
+from ..graph import Circuit
 from ..plugin.budget import token_bytes
-from ..plugin.experiment import SETTINGS, Experiment, check_graph
+from ..plugin.experiment import Experiment, task_list
 from ..tasks.metrics import KL
 from .result import Result
 
@@ -38,10 +39,12 @@ def evaluate(
     Settings:
         metric: Overrides the task's.
         ablation: Overrides the task's. If the task names none, it is the one that found the circuits.
+        unrelated: Other tasks to measure the circuits on as well, for `result.unrelated`.
         batch_size, memory, activations: As for `discover`.
     """
     for name in settings:
-        choose("option", name, [setting for setting in SETTINGS if setting not in ("granularity", "positions")])
+        choose("option", name, ["metric", "ablation", "unrelated", "batch_size", "memory", "activations"])
+    unrelated = task_list(settings.pop("unrelated", None))
     many = list(circuits) if isinstance(circuits, Sequence) and not isinstance(circuits, str) else [circuits]
     for circuit in many:
         if not isinstance(circuit, Circuit):
@@ -53,7 +56,11 @@ def evaluate(
         settings["ablation"] = _agreed("ablation", [circuit.provenance.get("ablation") for circuit in many])
     positions = _agreed("kind of positions", [circuit.graph.positions for circuit in many])
     with Experiment(model, task, positions=positions, **settings) as experiment:
+        others = [experiment.sibling(other) for other in unrelated]
         results = measure(experiment, many)
+        if others:
+            elsewhere = zip(*(measure(other, many) for other in others), strict=True)
+            results = [replace(result, unrelated=each) for result, each in zip(results, elsewhere, strict=True)]
     return results[0] if isinstance(circuits, Circuit) else results
 
 
@@ -61,7 +68,9 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
     """Evaluate circuits within an experiment that is already open."""
     net, metric = experiment.net, experiment.metric
     real = experiment.ablation == "corrupted"
-    plans = [Plan(net, _mask(experiment, circuit).any(axis=0), real) for circuit in circuits]
+    for circuit in circuits:
+        experiment.check_edges(circuit.graph)
+    plans = [Plan(net, circuit.graph.expand(circuit.kept).any(axis=0), real) for circuit in circuits]
 
     def work(batch: Batch) -> Float[Tensor, "run value pair"]:
         ablated = experiment.ablated(batch)
@@ -75,7 +84,7 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
             if len(circuit) == len(circuit.graph):
                 runs.append(runs[0])
             else:
-                mask = torch.from_numpy(_mask(experiment, circuit)).to(net.device, net.dtype)
+                mask = torch.from_numpy(circuit.graph.expand(circuit.kept)).to(net.device, net.dtype)
                 runs.append(values(net.logits(patch(net, batch, ablated, plan, mask))))
         stacked = torch.stack(runs)
         experiment.refuse_non_finite(batch, stacked.isfinite().all(0).all(0))
@@ -91,20 +100,6 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
         Result(circuit, metric.name, *values, table[0, 0], *table[1], provenance)
         for circuit, values in zip(circuits, table[2:], strict=True)
     ]
-
-
-def _mask(experiment: Experiment, circuit: Circuit) -> np.ndarray:
-    check_spans(experiment, circuit.graph)
-    return circuit.graph.expand(circuit.kept)
-
-
-def check_spans(experiment: Experiment, graph: Graph) -> None:
-    check_graph(experiment.model, graph)
-    if graph.spans and graph.spans != experiment.graph.spans:
-        raise InputError(
-            f"The circuit has the positions {listing(graph.spans, 30)}, and {experiment.task.name} has "
-            f"{listing(experiment.graph.spans, 30)}. Use prompts of the same shape."
-        )
 
 
 def _agreed(what: str, values: list[str | None]) -> str | None:

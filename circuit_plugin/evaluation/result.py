@@ -45,6 +45,8 @@ class Result:
     pair_empty_metric: Float[np.ndarray, "pair"]
     pair_empty_kl: Float[np.ndarray, "pair"]
     provenance: dict[str, Any]
+    unrelated: tuple[Result, ...] = ()
+    """The same circuit on each of the unrelated tasks that were given."""
 
     @property
     def metric(self) -> float:
@@ -93,6 +95,10 @@ class Result:
             "edges": len(self.circuit),
             "edges_asked": self.circuit.provenance.get("edges_asked"),
             "nodes": len(self.circuit.nodes),
+            "unrelated": [
+                {"task": other.provenance["task"]["name"], **{name: getattr(other, name) for name in figures}}
+                for other in self.unrelated
+            ],
             **header("evaluation", self.circuit.graph, self.provenance),
             "discovery": self.circuit.provenance,
         }

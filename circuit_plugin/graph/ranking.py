@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -67,12 +68,18 @@ class Ranking(Mapping[str, float]):
         provenance = {**self.provenance, "edges_asked": int(edges)}
         return Circuit(self.graph, best, self.scores[best], provenance).prune()
 
+    def fill(self, edges: int) -> Circuit:
+        """The largest of the `top` circuits that has at most `edges` edges once dead ones are removed."""
+        sizes = range(min(whole_number("The number of edges", edges, least=0), len(self)), len(self) + 1)
+        best = self.top(sizes[bisect_right(sizes, edges, key=lambda size: len(self.top(size))) - 1])
+        return replace(best, provenance={**best.provenance, "edges_asked": int(edges)})
+
     def with_provenance(self, more: Provenance) -> Ranking:
         """The same ranking, and its own circuit, with more recorded about what made them."""
         provenance = {**self.provenance, **more}
         circuit = self.circuit
         if circuit is not None:
-            circuit = replace(circuit, provenance={**provenance, **circuit.provenance})
+            circuit = replace(circuit, provenance={**circuit.provenance, **provenance})
         return replace(self, provenance=provenance, circuit=circuit)
 
     def save(self, path: PathLike) -> None:

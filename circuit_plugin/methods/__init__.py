@@ -1,1 +1,1 @@
-"""Discovery methods, one to a file. Each takes an open `Experiment` and its own options, and returns a ranking."""
+"""Discovery methods, one to a file. Each takes a `Job` and its own options, and returns a ranking."""

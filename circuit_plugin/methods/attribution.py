@@ -14,12 +14,21 @@ from ..engine.batch import Batch
 from ..errors import InputError
 from ..graph import Ranking
 from ..plugin.budget import token_bytes
+from ..tasks.metrics import KL
 
 if TYPE_CHECKING:
     from ..plugin.experiment import Experiment
     from ..tasks.metrics import Metric
 
 MAX_PAIR_SCORES = 500_000_000
+
+
+def refuse_kl(method: str, metric: Metric) -> None:
+    if metric is KL:
+        raise InputError(
+            f"{method} cannot use KL, whose gradient is zero on the clean run. "
+            "Use learned or eap-ig, or give the task answers."
+        )
 
 
 def attribution(experiment: Experiment, metric: Metric, path: list[float], per_pair: bool = False) -> Ranking:

@@ -8,18 +8,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..errors import InputError
-from ..tasks.metrics import KL
-from .attribution import attribution
+from .attribution import attribution, refuse_kl
 
 if TYPE_CHECKING:
     from ..graph import Ranking
-    from ..plugin.experiment import Experiment
+    from .job import Job
 
 
-def eap(experiment: Experiment, *, per_pair: bool = False) -> Ranking:
-    if experiment.metric is KL:
-        raise InputError(
-            "eap cannot use KL, whose gradient is zero on the clean run. Use eap-ig, or give the task answers."
-        )
-    return attribution(experiment, experiment.metric, [1.0], per_pair)
+def eap(job: Job, *, per_pair: bool = False) -> Ranking:
+    refuse_kl("eap", job.experiment.metric)
+    return attribution(job.experiment, job.experiment.metric, [1.0], per_pair)

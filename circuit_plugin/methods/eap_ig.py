@@ -13,10 +13,11 @@ from .attribution import attribution
 
 if TYPE_CHECKING:
     from ..graph import Ranking
-    from ..plugin.experiment import Experiment
+    from .job import Job
 
 
-def eap_ig(experiment: Experiment, *, steps: int = 5, per_pair: bool = False) -> Ranking:
+def eap_ig(job: Job, *, steps: int = 5, per_pair: bool = False) -> Ranking:
+    experiment = job.experiment
     if experiment.ablation != "corrupted":
         raise InputError(
             f"eap-ig follows a path from the corrupted prompt, so it has no meaning under {experiment.ablation} "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +24,7 @@ def _loading(what: str, name: str) -> Iterator[None]:
     if not Path(name).is_dir() and (name.startswith((".", "/")) or name.count("/") > 1 or Path(name).exists()):
         raise InputError(f"There is no model folder {name}. Give a folder that holds config.json, or a hub id.")
     bars = logging.is_progress_bar_enabled()
-    if Path(name).is_dir():
+    if Path(name).is_dir() or not sys.stderr.isatty():
         logging.disable_progress_bar()
     try:
         yield

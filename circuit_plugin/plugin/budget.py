@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import psutil
 import torch
 
 from ..errors import InputError
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from ..graph import Graph
     from ..tasks.encoding import Example
 
-CPU_BUDGET = 0.75e9
+CPU_BUDGET = 0.6e9
 """Bytes. On a CPU, larger batches are no faster."""
 CPU_LEAST_TOKENS = 256
 """With fewer tokens a batch, reading a large model's weights takes longer than computing with them."""
@@ -37,15 +38,25 @@ def token_bytes(graph: Graph, config: Any, gradients: bool = True, steps: int = 
     return 4 * (graph.n_layers * per_layer + (len(graph.finest.senders) + graph.n_units) * d_model)
 
 
+def search_bytes(graph: Graph, config: Any) -> int:
+    """The most that ACDC holds for each token: two runs, and an input of its own for each receiver."""
+    inputs = len(graph.finest.receivers) * config.get_text_config().hidden_size
+    return token_bytes(graph, config, gradients=False) + 4 * inputs
+
+
 def pair_bytes(example: Example, per_token: int, config: Any) -> int:
     return len(example["clean"]) * per_token + 24 * len(example["positions"]) * config.get_text_config().vocab_size
 
 
-def default_budget(device: torch.device, per_token: int) -> float:
+def memory_available(device: torch.device) -> int:
     if device.type == "cpu":
-        return max(CPU_BUDGET, CPU_LEAST_TOKENS * per_token)
-    free, _ = torch.accelerator.get_memory_info(device)
-    return 0.5 * free
+        return psutil.virtual_memory().available
+    return torch.accelerator.get_memory_info(device)[0]
+
+
+def default_budget(device: torch.device, per_token: int) -> float:
+    half = 0.5 * memory_available(device)
+    return min(half, max(CPU_BUDGET, CPU_LEAST_TOKENS * per_token)) if device.type == "cpu" else half
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Callable, Iterator
+import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -37,6 +39,10 @@ SETTINGS = ("metric", "ablation", "granularity", "positions", "batch_size", "mem
 def check_graph(model: Model, graph: Graph) -> None:
     if graph.finest != model.graph:
         raise InputError(f"These edges are for {graph}, but {model.name} has {model.graph}. Use their model.")
+
+
+def task_list(tasks: Task | Sequence[Task] | None) -> list[Task]:
+    return [tasks] if isinstance(tasks, Task | str) else list(tasks or ())
 
 
 class Experiment:
@@ -73,8 +79,23 @@ class Experiment:
             activations.check(self)
         self._means: Means | None = None
 
+    def sibling(self, task: Task) -> Experiment:
+        """Another task on the same model and graph. It shares this experiment's `net`."""
+        if self.graph.positions:
+            raise InputError("Positions do not carry over to other tasks. Leave out positions or unrelated.")
+        other = Experiment(self.model, task, None, None, self.graph.granularity, None, self.batch_size, self.memory)
+        other.net = self.net
+        return other
+
+    def sample(self, count: int, seed: int) -> Experiment:
+        """The same experiment on at most `count` of the pairs. Means are still those of all."""
+        self.means()
+        smaller = copy.copy(self)
+        smaller.examples = random.Random(seed).sample(self.examples, min(count, len(self.examples)))
+        return smaller
+
     def __enter__(self) -> Experiment:
-        self.net = self.model.engine().__enter__()
+        self.net = self.model.engine(self.identity["weights"]).__enter__()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -125,6 +146,15 @@ class Experiment:
         counts = (torch.arange(len(sums[0]), device=lengths.device)[:, None] < lengths).sum(1, keepdim=True)
         return [total / counts for total in sums]
 
+    def check_edges(self, graph: Graph) -> None:
+        """Refuse a circuit or ranking that is for another model, or for other positions."""
+        check_graph(self.model, graph)
+        if graph.spans and graph.spans != self.graph.spans:
+            raise InputError(
+                f"These edges have the positions {listing(graph.spans, 30)}, and {self.task.name} has "
+                f"{listing(self.graph.spans, 30) or 'none'}. Use prompts of the same shape."
+            )
+
     def ablated(self, batch: Batch) -> Run:
         if self.activations is not None and self.ablation == "corrupted":
             return self.activations.corrupted_run(self.net, batch)
@@ -135,7 +165,7 @@ class Experiment:
         with torch.no_grad():
             if self.activations is not None:
                 return self.activations.clean_residual(self.net, batch)
-            return record(self.net, batch, ablated).inputs[-1]
+            return record(self.net, batch, ablated.prefixes(batch)).inputs[-1]
 
     def refuse_non_finite(self, batch: Batch, finite: Tensor) -> None:
         """`finite` has a flag for each pair of the batch."""

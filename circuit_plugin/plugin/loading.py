@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from nnsight import Envoy, TransformersModel
 
-from ..engine.network import Network
 from ..engine.selfcheck import self_check
 from ..errors import InputError, choose
 from ..models.architecture import FAMILIES, Architecture, candidates
-from ..models.loading import load_tokenizer, load_weights, without_peft_wrapper
+from ..models.loading import load_tokenizer, load_weights, weights_digest, without_peft_wrapper
 from .model import Model
 
 
@@ -96,14 +95,15 @@ def _checked(traced: Any, tokenizer: Any, name: str, revision: str | None, given
     tokens = ordinary[len(ordinary) // 100 :][:: max(1, len(ordinary) // 200)][:8]
     for layout in layouts:
         try:
-            with Network(traced, layout.describe(module.config)) as net:
+            model = Model(traced, tokenizer, layout, name, revision)
+            with model.engine(weights_digest(module)) as net:
                 fault = self_check(net, tokens)
         except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # A wrong layout can break the model's own code in any way.
             fault = f"driving it raised {type(error).__name__}: {str(error).strip()[:200]}"
         if fault is None:
-            return Model(traced, tokenizer, layout, name, revision)
+            return model
         faults.append(fault)
     raise InputError(
         f"{name} ({type(module).__name__}) is refused: {faults[0] if faults else 'no known layout fits it'}. "

@@ -28,6 +28,7 @@ class Model:
         self.module = nnsight._module
         self.graph = architecture.graph(self.module.config)
         self.spec = architecture.describe(self.module.config)
+        self._packed: dict[str, dict[Any, Any]] = {}
         self._checked_structure = self._structure()
 
     def __getattr__(self, name: str) -> Any:
@@ -61,14 +62,19 @@ class Model:
         """First thing in a trace: let every edge but the circuit's carry this run."""
         Wiring.current(self).cut(circuit, baseline)
 
-    def engine(self) -> Network:
-        """The engine's hold on this model, to be used in a `with` block."""
+    def engine(self, weights: str | None = None) -> Network:
+        """The engine's hold on this model, to be used in a `with` block.
+
+        Given the current digest of the `weights`, it may use the packed copies that were made from them.
+        """
         if self._structure() != self._checked_structure or self.nnsight._edits:
             raise InputError(
                 f"The modules, hooks or edits of {self.name} have changed since its self-check. "
                 "Pass it to `load` again."
             )
-        return Network(self.nnsight, self.spec)
+        if weights is not None and weights not in self._packed:
+            self._packed = {weights: {}}
+        return Network(self.nnsight, self.spec, self._packed[weights] if weights else None)
 
     def identity(self) -> dict[str, Any]:
         """What a result records about the model. The weights are hashed afresh: they may have been trained."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..engine.layer import Layer
+from ..engine.matmul import Frozen
 from ..errors import InputError
 from .background import current_worker, start
 
@@ -60,6 +61,7 @@ class Wiring:
         embeddings = model.module.get_input_embeddings().weight
         width = model.module.config.get_text_config().hidden_size
         self.like = torch.empty(width, dtype=model.module.dtype, device="cpu" if embeddings.is_meta else embeddings.device)
+        self.frozen = Frozen(model.module, None)
         self.layers: dict[int, Layer] = {}
         self.outputs: dict[int, Held] = {}
         self.inputs: dict[int, Held] = {}
@@ -71,7 +73,7 @@ class Wiring:
     def layer(self, index: int) -> Layer:
         if index not in self.layers:
             with torch.no_grad():
-                self.layers[index] = Layer(self.blocks[index], self.model.spec, self.like)
+                self.layers[index] = Layer(self.blocks[index], self.model.spec, self.like, self.frozen)
         return self.layers[index]
 
     # Nodes

@@ -65,6 +65,12 @@ class Metric:
         self.function, self.sign, self.narrow, self.needs = function, sign, narrow, needs
         self.name: str = getattr(function, "__name__", type(function).__name__)
 
+    def code(self) -> str:
+        """Text that changes when the function is rewritten."""
+        code = getattr(self.function, "__code__", None)
+        constants = [x for x in code.co_consts if not hasattr(x, "co_code")] if code else []
+        return f"{code.co_code.hex()} {code.co_names} {constants}" if code else repr(self.function)
+
     def __call__(self, logits: Float[Tensor, "answer vocab"], target: Target) -> Float[Tensor, "answer"]:
         values = self.function(logits, target)
         if not isinstance(values, Tensor) or values.shape != logits.shape[:1]:

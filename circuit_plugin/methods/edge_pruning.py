@@ -1,0 +1,73 @@
+"""Edge Pruning (Bhaskar et al., arXiv 2406.16778): learn a hard-concrete mask on every edge and sender.
+
+The loss is KL + λ₁ (s - t) + λ₂ (s - t)², where s is the sparsity of the drawn masks and t its target,
+which rises over the first five sixths of the run. The multipliers are trained by gradient ascent. Unlike
+the reference code, s counts an edge as off when its sender is, and the circuit is cut at the size asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ..errors import InputError, whole_number
+from ..graph import Ranking
+from .job import Job
+from .training import EdgeMasks, divergence, hard_concrete, train
+
+if TYPE_CHECKING:
+    from ..tasks.task import Task
+
+LEARNING_RATE = 0.8
+OPEN = 10.0
+"""The first log α. Masks then start at exactly 1, as the whole model."""
+
+
+def edge_pruning(
+    job: Job,
+    *,
+    edges: int | None = None,
+    steps: int = 1500,
+    pairs_per_step: int = 8,
+    start: Ranking | None = None,
+    unrelated: Sequence[Task] | None = None,
+) -> Ranking:
+    graph, size, steps = job.experiment.graph, job.size(edges), whole_number("steps", steps)
+    if start is not None and not isinstance(start, Ranking):
+        raise InputError(f"start is a {type(start).__name__}. Give a ranking.")
+    # From a ranking, the best edges start on and the others stay off.
+    support = job.candidates(start, keep=8 * size)
+    masks = EdgeMasks(job, support, whole_number("pairs_per_step", pairs_per_step), unrelated)
+    sender = torch.from_numpy(graph.ends(np.flatnonzero(support))[1])
+    edge_logits = torch.full((len(sender),), OPEN, requires_grad=True)
+    node_logits = torch.full((len(graph.senders),), OPEN, requires_grad=True)
+    multipliers = torch.zeros(2, requires_grad=True)
+    # The weight decay and the clipping are unstated defaults of the reference code that matter.
+    groups = [{"params": [edge_logits, node_logits]}, {"params": [multipliers], "maximize": True}]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.01)
+    final_sparsity = max(0.0, 1 - size / len(sender))
+
+    def step(number: int, generator: torch.Generator) -> None:
+        done = number / steps
+        for group in optimizer.param_groups:
+            group["lr"] = LEARNING_RATE * min(15 * (number + 1) / steps, (1 - done) * 15 / 14)
+        mask = hard_concrete(edge_logits, generator) * hard_concrete(node_logits, generator)[sender]
+        gradient, _ = masks.backward(number, mask, divergence)
+        miss = 1 - mask.mean() - final_sparsity * min(1, done * 6 / 5)
+        (mask @ gradient + multipliers[0] * miss + multipliers[1] * miss**2).backward()
+        torch.nn.utils.clip_grad_norm_([edge_logits, node_logits, multipliers], 1.0)
+
+    train(job, "Pruning edges", optimizer, range(steps), step)
+    log_open = torch.nn.functional.logsigmoid
+    scores = np.zeros(len(graph))
+    scores[support] = (log_open(edge_logits.double()) + log_open(node_logits.double())[sender]).exp().detach().numpy()
+    ranking = job.ranking(scores, [support, scores], "probability of the mask", start)
+    circuit = ranking.fill(size)
+    if not circuit:
+        raise InputError(f"No circuit of {size:,} edges reaches the logits. Ask for more edges, or more steps.")
+    reached = {"edges_learned": int((scores > 0.5).sum()), "sparsity": 1 - len(circuit) / len(graph)}
+    return replace(ranking, circuit=circuit).with_provenance(reached)

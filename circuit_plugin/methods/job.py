@@ -1,0 +1,66 @@
+"""What a method is given, and the checks on options that several methods share."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..errors import InputError, whole_number
+from ..graph import Circuit, Ranking
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool
+
+    from ..plugin.experiment import Experiment
+    from .checkpoint import Checkpoint
+
+DEFAULT_EDGES = 300
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    seed: int
+    checkpoint: Checkpoint
+
+    def size(self, edges: int | None) -> int:
+        """The circuit size that a method aims at. The default is 300, or a tenth of a small graph."""
+        total = len(self.experiment.graph)
+        return min(DEFAULT_EDGES, math.ceil(total / 10)) if edges is None else min(whole_number("edges", edges), total)
+
+    def same_graph(self, name: str, edges: Ranking | Circuit) -> None:
+        if not isinstance(edges, Ranking | Circuit):
+            raise InputError(f"{name} is a {type(edges).__name__}. Give a ranking or a circuit.")
+        self.experiment.check_edges(edges.graph)
+        if edges.graph != self.experiment.graph:
+            raise InputError(
+                f"{name} has granularity {edges.graph.granularity!r} and positions {edges.graph.positions!r}. "
+                "Give this run the same."
+            )
+
+    def candidates(self, given: Ranking | Circuit | None, keep: int) -> Bool[np.ndarray, "edge"]:
+        """All edges, a circuit's, or the best `keep` of a ranking."""
+        if given is None:
+            return np.ones(len(self.experiment.graph), dtype=bool)
+        self.same_graph("candidates", given)
+        if isinstance(given, Ranking):
+            given = Circuit(given.graph, given.order[: whole_number("keep", keep)])
+        return given.kept
+
+    def ranking(self, scores: np.ndarray, keys: list[np.ndarray], rule: str, prior: object = None) -> Ranking:
+        """Order the edges by `keys`, highest first and the first key first, then as a `prior` ranking does."""
+        provenance = {"ranked_by": rule, "ablation": self.experiment.ablation}
+        if isinstance(prior, Ranking):
+            keys, provenance["then_by"] = [*keys, -np.argsort(prior.order)], "the prior's order"
+        order = np.lexsort([-key.astype(np.float64) for key in reversed(keys)])
+        return Ranking(self.experiment.graph, scores, order, provenance)
+
+
+def positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} is {value!r}. Give a number above zero.")
+    return float(value)

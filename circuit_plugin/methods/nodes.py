@@ -1,0 +1,32 @@
+"""From scores for units (q, k and v vectors, and MLP outputs) to the edge ranking that they induce."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..errors import InputError
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+    from ..graph import Graph, Ranking
+    from .job import Job
+
+
+def refuse_positions(method: str, graph: Graph) -> None:
+    if graph.positions:
+        raise InputError(f"{method} scores whole nodes, not positions. Leave positions out, or use an edge method.")
+
+
+def induced_ranking(job: Job, units: Float[np.ndarray, "unit"]) -> Ranking:
+    """An edge lasts as long as both of its ends: a node lasts as long as any of its units."""
+    graph = job.experiment.graph
+    receivers = np.append(units, units.max())
+    senders = np.where(graph.computes, receivers[:, None], -np.inf).max(axis=0)
+    senders[0] = units.max()
+    scores = graph.vector(np.minimum(senders[:, None], receivers)[None])
+    ranking = job.ranking(scores, [scores], "the lower score of its two ends")
+    return replace(ranking, node_scores=dict(zip(graph.senders[1:], senders[1:].tolist(), strict=True)))

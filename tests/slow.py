@@ -1,0 +1,145 @@
+"""A slow, obvious patcher that shares no code with the engine.
+
+It takes one prompt at a time through the plain Hugging Face model, with torch hooks. It knows nothing of
+weight layouts but the order of a fused projection's outputs: every q, k and v input gets a call of the
+whole projection, and every head a call of the whole output projection.
+"""
+
+import torch
+
+
+def run(model, ids, weight=None, ablated=None):
+    """Logits at every position, and each sender's output.
+
+    `weight(sender, receiver)` is the share of the sender's own output that an edge carries, as a number or
+    as [position, 1]. The rest comes from `ablated`.
+    """
+    hf, layout, graph = model.module, model.architecture, model.graph
+    scale = model.spec["residual_scale"]
+    outputs, seen, busy = {}, {}, []
+
+    def quietly(module, x):
+        busy.append(module)
+        result = module(x)
+        busy.pop()
+        return result
+
+    def read(receiver, residual):
+        x = residual.reshape(1, len(ids), -1)
+        for sender, output in outputs.items():
+            if weight is not None and graph.valid[graph.senders.index(sender), graph.receivers.index(receiver)]:
+                x = x - (1 - weight(sender, receiver)) * (output - ablated[sender])
+        return x.reshape(residual.shape)
+
+    hooks = []
+
+    def before(module, function):
+        hooks.append(module.register_forward_pre_hook(lambda _, args: None if busy else function(args[0])))
+
+    def after(module, function):
+        hooks.append(module.register_forward_hook(lambda _, args, out: None if busy else function(args[0], out)))
+
+    def add_layer(index, block):
+        norm, out = block.get_submodule(layout.attention_norm), block.get_submodule(layout.attention_out)
+        owner = "h" if graph.n_kv_heads == graph.n_heads else "kv"
+        units = [f"a{index}.h{head}<q>" for head in range(graph.n_heads)]
+        units += [f"a{index}.{owner}{head}<{kind}>" for kind in "kv" for head in range(graph.n_kv_heads)]
+        if layout.qkv_layout == "interleaved":
+            units = [f"a{index}.h{head}<{kind}>" for head in range(graph.n_heads) for kind in "qkv"]
+
+        def note_residual(x):
+            seen["residual"] = x
+            outputs.setdefault("input", x[0])
+
+        before(norm, note_residual)
+        kinds = ["qkv"] if len(layout.qkv) == 1 else "qkv"
+        for path, kind in zip(layout.qkv, kinds, strict=True):
+            mine = [unit for unit in units if unit[-2] in kind]
+
+            def project(_, __, projection=block.get_submodule(path), mine=mine):  # noqa: B008
+                whole = [quietly(projection, quietly(norm, read(unit, seen["residual"]))) for unit in mine]
+                return torch.cat([each.chunk(len(mine), -1)[slot] for slot, each in enumerate(whole)], -1)
+
+            after(block.get_submodule(path), project)
+
+        def split_heads(z, total):
+            owners = torch.arange(z.shape[-1]) // (z.shape[-1] // graph.n_heads)
+            factor = scale
+            if layout.attention_post_norm:
+                post = block.get_submodule(layout.attention_post_norm)  # Gemma's RMS norm
+                factor = (1 + post.weight) * (total.square().mean(-1, keepdim=True) + post.eps).rsqrt()
+            for head in range(graph.n_heads):
+                own = quietly(out, z * (owners == head)) - quietly(out, 0 * z)
+                outputs[f"a{index}.h{head}"] = (own * factor)[0]
+
+        after(out, split_heads)
+        first, last = (block.get_submodule(layout.mlp[end]) for end in (0, -1))
+        if layout.mlp_norm:
+            before(block.get_submodule(layout.mlp_norm), lambda x: read(f"m{index}", x))
+        else:
+            before(first, lambda _: quietly(norm, read(f"m{index}", seen["residual"])))
+        after(last, lambda _, y: outputs.update({f"m{index}": y.reshape(len(ids), -1) * scale}))
+
+    for index, block in enumerate(hf.get_submodule(layout.blocks)):
+        add_layer(index, block)
+    before(hf.get_submodule(layout.final_norm), lambda x: read("logits", x))
+    try:
+        with torch.no_grad():
+            return hf(torch.tensor([ids]), use_cache=False).logits[0], outputs
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def ids(model, text):
+    return [model.tokenizer.bos_token_id, *model.tokenizer(text, add_special_tokens=False).input_ids]
+
+
+def plain_logits(model, text):
+    with torch.no_grad():
+        return model.module(torch.tensor([ids(model, text)])).logits[0, -1]
+
+
+def logit_diff(model, pair, logits):
+    right, wrong = (ids(model, answer[0])[1] for answer in (pair.answer, pair.wrong_answer))
+    return float(logits[right] - logits[wrong])
+
+
+def ablated_outputs(model, task, pair, ablation):
+    if ablation == "corrupted":
+        return run(model, ids(model, pair.corrupted))[1]
+    runs = [run(model, ids(model, each.clean))[1] for each in task]
+    length = len(ids(model, pair.clean))
+
+    def average(name):
+        if ablation == "position-mean":
+            rows = [[each[name][at] for each in runs if len(each[name]) > at] for at in range(length)]
+            return torch.stack([torch.stack(row).mean(0) for row in rows])
+        return torch.cat([each[name] for each in runs]).mean(0) * (ablation == "mean")
+
+    return {name: average(name) for name in runs[0]}
+
+
+def measure(model, task, weight, ablation="corrupted"):
+    """Each pair's logit difference and KL, with edges weighted by `weight(pair, sender, receiver)`."""
+    values = []
+    for pair in task:
+        ablated = ablated_outputs(model, task, pair, ablation)
+        logits = run(model, ids(model, pair.clean), lambda u, v, pair=pair: weight(pair, u, v), ablated)[0][-1]
+        target = plain_logits(model, pair.clean).log_softmax(-1)
+        values.append([logit_diff(model, pair, logits), float(target.exp() @ (target - logits.log_softmax(-1)))])
+    return torch.tensor(values, dtype=torch.float64).T.numpy()
+
+
+def measure_circuit(model, task, edges, ablation="corrupted"):
+    edges = set(edges)
+    return measure(model, task, lambda _, sender, receiver: float(f"{sender}->{receiver}" in edges), ablation)
+
+
+def derivative(model, task, directions, step, ablation="corrupted"):
+    """The central difference of the mean logit difference, as each edge's weight moves from 1 by its direction."""
+
+    def at(size):
+        return measure(model, task, lambda _, u, v: 1 + size * directions.get(f"{u}->{v}", 0), ablation)[0].mean()
+
+    return (at(step) - at(-step)) / (2 * step)

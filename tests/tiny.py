@@ -1,0 +1,112 @@
+"""Tiny random models of every family, and small tokenizers, made without any download."""
+
+import random
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+import circuit_plugin as cp
+
+NAMES = ["Mary", "John", "Tom", "Anna", "Paul", "Kate", "Mark", "Lucy", "Sam", "Jane"]
+WORDS = ["and", "met", "then", "gave", "it", "to", "the", "at", "park", "so", "When", "year", "from", "a"]
+VOCABULARY = 448
+
+
+def tokenizer(style="bytes", bos="has"):
+    """`style` is "bytes" (as GPT-2) or "pieces" (as SentencePiece). `bos` is "has", "adds" or "none"."""
+    core = Tokenizer(models.BPE())
+    if style == "bytes":
+        core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.Digits(True)])
+        core.decoder = decoders.Metaspace(prepend_scheme="first")
+        alphabet = [chr(code) for code in range(33, 127)] + ["\n"]
+    corpus = [" " + " ".join(NAMES + WORDS), "When", "a", *(f"{number:02}" for number in range(100))]
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY - 8, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False)
+    core.train_from_iterator(corpus + corpus[:3] * 20, trainer)
+    if bos == "adds":
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    special = {"eos_token": "</s>"} | ({} if bos == "none" else {"bos_token": "<s>"})
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+
+
+_BASE = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 40}
+_GROUPED = {**_BASE, "num_key_value_heads": 2, "head_dim": 8}
+_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SMALL = {"n_embd": 24, "n_layer": 2, "n_head": 4}
+
+FAMILIES = {
+    "gpt2": ("gpt2", _SMALL),
+    "gptj": ("gptj", {**_SMALL, "rotary_dim": 4}),
+    "neox-parallel": ("gpt_neox", {**_BASE, "hidden_size": 32, "use_parallel_residual": True}),
+    "neox-sequential": ("gpt_neox", {**_BASE, "hidden_size": 32, "use_parallel_residual": False}),
+    "opt": ("opt", {**_BASE, "ffn_dim": 40, "word_embed_proj_dim": 24}),
+    "llama": ("llama", {**_GROUPED, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {**_GROUPED, "sliding_window": 3}),
+    "qwen2": ("qwen2", _GROUPED),
+    "qwen3": ("qwen3", _GROUPED),
+    "phi": ("phi", {**_BASE, "hidden_size": 32}),
+    "phi3": ("phi3", {**_BASE, "num_key_value_heads": 2}),
+    "gemma": ("gemma", {**_GROUPED, "num_key_value_heads": 1}),
+    "gemma2": ("gemma2", {**_GROUPED, "sliding_window": 3, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", {**_GROUPED, "sliding_window": 3}),
+    "granite": (
+        "granite",
+        {**_GROUPED, "residual_multiplier": 0.22, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    ),
+    "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 3}),
+    "qwen2-moe": ("qwen2_moe", {**_GROUPED, **_EXPERTS, "shared_expert_intermediate_size": 16}),
+    "qwen3-moe": ("qwen3_moe", {**_GROUPED, **_EXPERTS}),
+    "granite-moe": ("granitemoe", {**_GROUPED, "num_local_experts": 3, "residual_multiplier": 0.5}),
+}
+
+
+def build(model_type, settings, dtype=torch.float32, seed=0):
+    """Weights large enough for every edge to matter, with gains away from 1 and biases away from 0."""
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    config = transformers.AutoConfig.for_model(model_type, **{**ids, **settings})
+    # The default kernel for experts has no float64.
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.copy_(0.25 * noise + (weight if weight.dim() == 1 else 0))
+    return model.to(dtype).eval()
+
+
+def module(family, dtype=torch.float32, seed=0, **changes):
+    model_type, settings = FAMILIES[family]
+    return build(model_type, {**settings, **changes}, dtype, seed)
+
+
+@cache
+def model(family="gpt2", dtype=torch.float32):
+    """Shared between tests, which must leave it as it is."""
+    return cp.load(module(family, dtype), tokenizer=tokenizer())
+
+
+def rows(count=7, seed=0, mixed=True):
+    """IOI-like pairs. If `mixed`, they vary in length, and in how long a prefix they share."""
+    rng = random.Random(seed)
+    result = []
+    for _ in range(count):
+        a, b, c, d = rng.sample(NAMES, 4)
+        before, between = ("".join(f" {word}" for word in rng.choices(WORDS, k=rng.randrange(3) * mixed)) for _ in "12")
+        shape = f"When{before} {{}} and {{}} met{between} {{}} gave to".format
+        row = {"clean": shape(a, b, b), "corrupted": shape(c, b, d), "answer": f" {a}", "wrong_answer": f" {b}"}
+        result.append({**row, "span:IO": a})
+    return result
+
+
+def task(count=7, seed=0, mixed=True, **options):
+    return cp.load_task(rows(count, seed, mixed), **options)
+
+
+def random_circuit(graph, share, seed):
+    import numpy as np
+
+    return cp.Circuit(graph, np.flatnonzero(np.random.default_rng(seed).random(len(graph)) < share))
