@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import InputError
 
 if TYPE_CHECKING:
+    from .evaluation.check import Check, check
     from .evaluation.evaluate import evaluate
     from .evaluation.result import Result
     from .evaluation.roc import Roc, roc
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from .tasks.task import Pair, Task
 
 _MODULES = {
+    "evaluation.check": ["Check", "check"],
     "evaluation.evaluate": ["evaluate"],
     "evaluation.result": ["Result"],
     "evaluation.roc": ["Roc", "roc"],
@@ -42,6 +44,7 @@ _MODULES = {
 __all__ = [
     "Activations",
     "Architecture",
+    "Check",
     "Circuit",
     "Graph",
     "InputError",
@@ -51,6 +54,7 @@ __all__ = [
     "Result",
     "Roc",
     "Task",
+    "check",
     "discover",
     "evaluate",
     "load",

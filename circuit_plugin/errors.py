@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Something that the user gave cannot be used. The message names the value and the remedy."""
 
 
+class NotFiniteError(InputError):
+    """A pair gave an infinite value or a NaN."""
+
+
 def listing(items: Iterable[object], most: int = 12) -> str:
     """Join items with commas, cutting a long list short."""
     names = [str(item) for item in items]

@@ -1,0 +1,1 @@
+"""Dagster assets over circuit_plugin: prompts → activations → ranking → circuit → evaluation."""

@@ -21,11 +21,15 @@ def tokenizer(style="bytes", bos="has"):
         core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     else:
-        core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.Digits(True)])
+        core.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.Digits(True)]
+        )
         core.decoder = decoders.Metaspace(prepend_scheme="first")
         alphabet = [chr(code) for code in range(33, 127)] + ["\n"]
     corpus = [" " + " ".join(NAMES + WORDS), "When", "a", *(f"{number:02}" for number in range(100))]
-    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY - 8, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
     core.train_from_iterator(corpus + corpus[:3] * 20, trainer)
     if bos == "adds":
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])

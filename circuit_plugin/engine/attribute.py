@@ -65,7 +65,6 @@ class Gradients:
         self.step += 1
 
 
-
 def attribute(
     net: Network,
     batch: Batch,

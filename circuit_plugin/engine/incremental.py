@@ -31,7 +31,7 @@ class Downstream:
         kept = kept.copy()
         kept[:, 0] = False
         kept[:, 0, receivers] = True
-        self.plan = Plan(net, kept.any(axis=0), real=True)
+        self.plan = Plan(net, kept, real=True)
         self.mask = torch.from_numpy(kept).to(net.device, net.dtype)
 
 
@@ -49,7 +49,7 @@ class Incremental:
         self.input_change = net.trace(batch.clean, lambda: batch.gather(net.take_input(), batch.n_live))
         self.input_change -= ablated.embedded[: batch.n_live]
         changes: list[Change] = []
-        plan, mask = Plan(net, kept.any(axis=0), ablated.real), torch.from_numpy(kept).to(net.device, net.dtype)
+        plan, mask = Plan(net, kept, ablated.real), torch.from_numpy(kept).to(net.device, net.dtype)
         patch(net, batch, ablated, plan, mask, changes=changes)
         self.accept(changes)
 

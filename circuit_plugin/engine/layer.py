@@ -14,6 +14,8 @@ from .matmul import Frozen
 from .probes import Norm, weights, wide
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from jaxtyping import Float
 
 
@@ -53,8 +55,7 @@ class Layer:
         self.unit_weights = [blocks[slot] for slot in self.slots]
         biases = torch.cat([bias for _, bias in self.qkv_weights])
         self.unit_biases = biases.view(self.n_units, self.d_head)[self.slots]
-        self._constant: Tensor | None = None
-        self._folded: Tensor | None = None
+        self._kept: dict[str, Tensor] = {}
 
     def local(self, x: Tensor) -> Tensor:
         return x.to(self.device, self.dtype)
@@ -74,34 +75,39 @@ class Layer:
     ) -> Float[Tensor, "token unit d_head"]:
         """q, k and v when each of `units` has an input of its own."""
         normed = self.attention_norm(self.local(x))
-        return torch.baddbmm(self.unit_biases[units, None], normed, self._reading(units).mT).transpose(0, 1)
+        weights = self._derived(f"reading {units}", lambda: torch.stack([self.unit_weights[u].T for u in units]))
+        return torch.baddbmm(self.unit_biases[units, None], normed, weights).transpose(0, 1)
 
     def constant_part(self) -> Float[Tensor, "unit d_head"]:
         """q, k and v for an input of zeros: what the biases of the norm and the projections give."""
-        if self._constant is None:
-            self._constant = self.summable(self.project(self.norm.bias.new_zeros(1, len(self.norm.bias)))[0])
-        return self._constant
+        zeros = self.norm.bias.new_zeros(1, len(self.norm.bias))
+        return self._derived("constant", lambda: self.summable(self.project(zeros)[0]))
 
     def folded(self) -> Float[Tensor, "unit d_head d_model"]:
-        """Every unit's weights with the norm's gain and centring folded in. A small model's are kept."""
-        if self._folded is not None:
-            return self._folded
-        weights = self.summable(torch.stack(self.unit_weights)).mul_(self.summable(self.norm.gain))
-        weights -= weights.mean(-1, keepdim=True) * self.norm.centred
-        self._folded = weights if self.frozen.names else None
-        return weights
+        """Every unit's weights, with the norm's gain and centring folded in."""
 
-    def _reading(self, units: list[int]) -> Float[Tensor, "unit d_head d_model"]:
-        """A copy of these units' weights."""
-        chosen = [self.unit_weights[unit] for unit in units]
-        if chosen[0].stride(-1) == 1:
-            return torch.stack(chosen)
-        return torch.stack([weight.T for weight in chosen]).mT  # Copying along the stored rows is faster.
+        def fold() -> Tensor:
+            weights = self.summable(torch.stack(self.unit_weights)).mul_(self.summable(self.norm.gain))
+            return weights.sub_(weights.mean(-1, keepdim=True) * self.norm.centred)
+
+        return self._derived("folded", fold)
 
     def writing(self, heads: list[int] | None = None) -> Float[Tensor, "head d_head d_model"]:
         """The weights that take these heads' recorded outputs to the residual stream."""
         weight = self.out_weight.T.unflatten(0, (self.n_heads, self.d_head))
-        return self._into_residual(weight if heads is None or len(heads) == self.n_heads else weight[heads])
+        chosen = slice(None) if heads is None or len(heads) == self.n_heads else heads
+        return self._derived(f"writing {chosen}", lambda: self._into_residual(weight[chosen]).contiguous())
+
+    def _derived(self, key: str, make: Callable[[], Tensor]) -> Tensor:
+        """A tensor made from the weights. A small model keeps its latest, up to about its own size."""
+        if key in self._kept:
+            return self._kept[key]
+        value = make()
+        if self.frozen.names:
+            if sum(x.numel() for x in self._kept.values()) > 4 * self.out_weight.numel():
+                self._kept.clear()
+            self._kept[key] = value
+        return value
 
     def attend(self, qkv: Float[Tensor, "pair pos unit d_head"]) -> Float[Tensor, "pair_pos head d_head"]:
         """Let the model's attention run on these q, k and v, and skip the rest of the block."""

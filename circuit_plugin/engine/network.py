@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 class Network:
     """Use as `with Network(model, spec) as net`, with an nnsight model and `Architecture.describe`.
 
+    Gradients are off inside it until they are asked for.
     Nothing that is read from the weights outlives the block, except in `packed` (see `Frozen`).
     """
 
@@ -47,18 +49,21 @@ class Network:
             for name, child in part.named_children()
             if type(child) is NewGELUActivation and not child._forward_hooks
         ]
-        self._set_state(held=True)
-        try:
-            with torch.no_grad():
-                self.trace(torch.zeros(1, 1, dtype=torch.long), self._inspect)
-        except BaseException:
-            self.__exit__()
-            raise
+        with ExitStack() as undo:
+            undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(torch.no_grad())
+            # Autocast would round the sums that are meant to be kept in float32.
+            for kind in {weight.device.type for weight in module.parameters()} - {"meta"}:
+                undo.enter_context(torch.autocast(kind, enabled=False))
+            undo.callback(self._set_state, False)
+            self._set_state(True)
+            self.trace(torch.zeros(1, 1, dtype=torch.long), self._inspect, unembed=True)
+            self.undo = undo.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         self.buffers.clear()
-        self._set_state(held=False)
+        self.undo.close()
 
     def _set_state(self, held: bool) -> None:
         for part in self.training:
@@ -81,12 +86,14 @@ class Network:
         self.unembedding.skip(sample)
         self.caps_logits = not torch.equal(self.model.output.logits.to(sample), sample)
 
-    def trace(self, ids: Int[Tensor, "pair pos"], body: Callable[[], Any]) -> Any:
-        """Run `body` alongside the model's forward pass on `ids`, and end the pass when it returns."""
+    def trace(self, ids: Int[Tensor, "pair pos"], body: Callable[[], Any], unembed: bool = False) -> Any:
+        """Run `body` alongside the model's forward pass on `ids`, which skips its unembedding by default."""
+        # Stopping the trace early would raise an exception, whose frames keep tensors until a collection.
         results = []
-        with self.model.trace(input_ids=ids, use_cache=False) as tracer:
+        with self.model.trace(input_ids=ids, use_cache=False):
             results.append(body())
-            tracer.stop()
+            if not unembed:
+                self.unembedding.skip(self.unembedding.input[:, :1, :1])
         return results.pop()
 
     def take_input(self) -> Float[Tensor, "pair_pos d_model"]:
@@ -113,7 +120,7 @@ class Network:
             weight, bias = stored
             logits = self.unpacked.linear(x.to(weight.device), weight[rows], None if bias is None else bias[rows])
         if self.caps_logits:
-            logits = self.trace(torch.zeros(1, 1, dtype=torch.long), lambda: self._capped(logits))
+            logits = self.trace(torch.zeros(1, 1, dtype=torch.long), lambda: self._capped(logits), unembed=True)
         return logits.to(self.device, self.dtype)
 
     def _capped(self, logits: Tensor) -> Tensor:

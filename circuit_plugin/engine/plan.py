@@ -31,11 +31,12 @@ class Step:
 class Plan:
     """The live senders and each layer's work. With a `real` reference run, unreached nodes are left out."""
 
-    def __init__(self, net: Network, support: Bool[np.ndarray, "sender receiver"], real: bool) -> None:
-        kept = np.stack([support, support]) & net.spec["valid"]
+    def __init__(self, net: Network, support: Bool[np.ndarray, "*span sender receiver"], real: bool) -> None:
+        anywhere = np.logical_or.reduce(support.reshape(-1, *support.shape[-2:]))
+        kept = np.stack([anywhere, anywhere]) & net.spec["valid"]
         kept[0, :, -1] = False
         live = live_edges(kept, net.spec["feeds"], net.spec["crosses"], False, real)
-        senders, receivers = live.any(axis=2), live.any(axis=1)
+        senders, receivers = np.logical_or.reduce(live, axis=2), np.logical_or.reduce(live, axis=1)
         senders[:, 0] = True
         self.senders: list[int] = np.flatnonzero(senders[1]).tolist()
         self.steps = [

@@ -73,7 +73,7 @@ class _Read(torch.autograd.Function):
         ctx: Any, link: Tensor, weights: Tensor, deltas: Tensor, gradients: Tensor | None, runs: list[Any]
     ) -> Tensor:
         ctx.parts = weights, deltas, gradients, runs
-        sums = [weights[span].T @ deltas[:, start:stop].flatten(1) for span, start, stop in runs]
+        sums = [_mix(weights[span].T, deltas[:, start:stop].flatten(1)) for span, start, stop in runs]
         return (sums[0] if len(sums) == 1 else torch.cat(sums, 1)).unflatten(1, (-1, deltas.shape[-1]))
 
     @staticmethod
@@ -85,3 +85,8 @@ class _Read(torch.autograd.Function):
             at_weights[span] += linear(deltas[:, start:stop].flatten(1), gradient)
             gradients[:, start:stop].flatten(1).addmm_(weights[span], gradient)
         return weights.new_zeros(()), at_weights, None, None, None
+
+
+def _mix(weights: Float[Tensor, "receiver sender"], deltas: Float[Tensor, "sender flat"]) -> Tensor:
+    # A strided slice would have to be copied for oneDNN, which costs more than it saves.
+    return linear(weights, deltas.T) if deltas.is_contiguous() else weights @ deltas

@@ -27,10 +27,8 @@ def gated(
 
     def edit(kind: str, index: int, value: Tensor) -> Tensor:
         first, rows = net.first_receiver(index), len(value)
-        if kind == "qkv":
-            gate = by_row[:, first : first + net.n_units, None]
-        else:
-            gate = by_row[:rows, first + net.n_units, None]
+        units, mlp = by_row[:, first : first + net.n_units, None], by_row[:rows, first + net.n_units, None]
+        gate = units if kind == "qkv" else mlp
         return torch.lerp(getattr(ablated, kind)[index][:rows], value, gate.to(value))
 
     return record(net, batch, ablated.prefixes(batch), edit=edit).inputs[-1]

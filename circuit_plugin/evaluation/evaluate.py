@@ -31,9 +31,7 @@ if TYPE_CHECKING:
 def evaluate(model: Model, task: Task, circuits: Circuit, **settings: Any) -> Result: ...
 @overload
 def evaluate(model: Model, task: Task, circuits: Sequence[Circuit], **settings: Any) -> list[Result]: ...
-def evaluate(
-    model: Model, task: Task, circuits: Circuit | Sequence[Circuit], **settings: Any
-) -> Result | list[Result]:
+def evaluate(model: Model, task: Task, circuits: Circuit | Sequence[Circuit], **settings: Any) -> Result | list[Result]:
     """Measure one circuit, or each of a list. A list shares the clean and the ablated runs.
 
     Settings:
@@ -70,7 +68,7 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
     real = experiment.ablation == "corrupted"
     for circuit in circuits:
         experiment.check_edges(circuit.graph)
-    plans = [Plan(net, circuit.graph.expand(circuit.kept).any(axis=0), real) for circuit in circuits]
+    plans = [Plan(net, circuit.graph.expand(circuit.kept), real) for circuit in circuits]
 
     def work(batch: Batch) -> Float[Tensor, "run value pair"]:
         ablated = experiment.ablated(batch)
@@ -97,7 +95,7 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
             table[:, :, indices] = values.cpu().numpy()
     provenance = experiment.provenance()
     return [
-        Result(circuit, metric.name, *values, table[0, 0], *table[1], provenance)
+        Result(circuit, metric.name, values[0], values[1], table[0, 0], table[1, 0], table[1, 1], provenance)
         for circuit, values in zip(circuits, table[2:], strict=True)
     ]
 

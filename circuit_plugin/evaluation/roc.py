@@ -40,7 +40,9 @@ def roc(ranking: Ranking, reference: Circuit, level: str = "edge") -> Roc:
     """
     graph = ranking.graph
     if reference.graph != graph:
-        raise InputError("The ranking and the reference circuit are on different graphs. Use one model and granularity.")
+        raise InputError(
+            "The ranking and the reference circuit are on different graphs. Use one model and granularity."
+        )
     ordered = ranking.scores[ranking.order]
     new = np.append(True, ordered[1:] != ordered[:-1]) | ("then_by" in ranking.provenance)
     entry = np.cumsum(new)[np.argsort(ranking.order)]

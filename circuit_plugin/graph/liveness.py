@@ -69,4 +69,4 @@ def live_edges(
 
 
 def _onwards(flags: np.ndarray, ordered: bool) -> np.ndarray:
-    return np.logical_or.accumulate(flags, axis=0) if ordered else flags.any(axis=0, keepdims=True)
+    return np.logical_or.accumulate(flags, axis=0) if ordered else np.logical_or.reduce(flags, keepdims=True)

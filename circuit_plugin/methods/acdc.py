@@ -21,7 +21,6 @@ from ..plugin.budget import memory_available, search_bytes
 from ..progress import progress
 from ..tasks.metrics import KL
 from .job import Job, positive
-from .prior import prior
 from .removal import Removal, downstream
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def acdc(
 ) -> Ranking:
     """With several thresholds or orders, an edge's score is the share of the searches that keep it."""
     experiment = job.experiment
-    settings = _settings(tau, objective, order)
+    settings = searches(tau, objective, order)
     allowed = job.candidates(candidates, keep)
     tokens = sum(len(example["clean"]) for example in experiment.examples)
     each, room = search_bytes(experiment.graph, experiment.config), memory_available(experiment.net.device)
@@ -54,7 +53,9 @@ def acdc(
         )
     metric = KL if objective == "kl" else experiment.metric
     with torch.no_grad():
-        batches = [batch for _, batch in experiment.batches("Recording", lambda b: Removal(experiment, b, metric), each // 4)]
+        batches = [
+            batch for _, batch in experiment.batches("Recording", lambda b: Removal(experiment, b, metric), each // 4)
+        ]
         found = [_search(job, batches, allowed, *setting, number) for number, setting in enumerate(settings)]
 
     kept = [experiment.graph.prune(state["kept"], experiment.ablation == "corrupted") for state in found]
@@ -62,7 +63,7 @@ def acdc(
     tested = np.any([state["tested"] for state in found], axis=0)
     rule = "rise in loss when tested, kept edges first" if len(found) == 1 else "share of searches that keep it"
     ranking = job.ranking(effects if len(found) == 1 else share, [share, tested, np.abs(effects)], rule, candidates)
-    searches = [
+    summaries = [
         {
             "tau": threshold,
             "order": name,
@@ -73,23 +74,11 @@ def acdc(
         for (threshold, name), edges, state in zip(settings, kept, found, strict=True)
     ]
     circuit = ranking.top(int(kept[0].sum())) if len(found) == 1 else None
-    return replace(ranking, circuit=circuit).with_provenance({"searches": searches})
+    return replace(ranking, circuit=circuit).with_provenance({"searches": summaries})
 
 
-def eap_acdc(
-    job: Job,
-    *,
-    tau: float | Sequence[float] = 0.01,
-    objective: str = "kl",
-    order: str | Sequence[str] = "paper",
-    keep: int = 3000,
-) -> Ranking:
-    """ACDC on the `keep` best edges by attribution. All others are ablated from the start."""
-    _settings(tau, objective, order)
-    return acdc(job, tau=tau, objective=objective, order=order, candidates=prior(job, pairs=128), keep=keep)
-
-
-def _settings(tau: float | Sequence[float], objective: str, order: str | Sequence[str]) -> list[tuple[float, str]]:
+def searches(tau: float | Sequence[float], objective: str, order: str | Sequence[str]) -> list[tuple[float, str]]:
+    """The threshold and the order of each search that these options ask for."""
     choose("objective", objective, ("kl", "metric"))
     taus, orders = (list(x) if isinstance(x, list | tuple | np.ndarray) else [x] for x in (tau, order))
     if not taus or not orders:
@@ -122,10 +111,10 @@ def _search(
                 edges = np.flatnonzero(incoming & kept)
                 edges = edges[np.argsort(senders[edges] if order == "reversed" else -senders[edges], kind="stable")]
                 if order == "random":
-                    edges = np.random.default_rng([job.seed, number, receiver]).permutation(edges)
+                    edges = np.random.default_rng([job.seed, receiver]).permutation(edges)
                 advance(np.count_nonzero(incoming & allowed) - len(edges))
                 after = downstream(experiment, kept, receiver)
-                for edge in edges:
+                for edge in edges.tolist():
                     trials = [batch.without(edge, after) for batch in batches]
                     rise = sum(total for total, _ in trials) / count - loss
                     state["effects"][edge], state["tested"][edge] = rise, True

@@ -35,7 +35,9 @@ def attribution(experiment: Experiment, metric: Metric, path: list[float], per_p
     """Rank edges by their estimated effect. A node's score is the sum over the edges that leave it."""
     net, graph, count = experiment.net, experiment.graph, len(experiment.examples)
     if per_pair and count * len(graph) > MAX_PAIR_SCORES:
-        raise InputError(f"{count:,} pairs by {len(graph):,} edges is over {MAX_PAIR_SCORES:,} scores. Use fewer pairs.")
+        raise InputError(
+            f"{count:,} pairs by {len(graph):,} edges is over {MAX_PAIR_SCORES:,} scores. Use fewer pairs."
+        )
     n_spans = graph.shape[0]
     stored = experiment.ablation != "corrupted" or experiment.activations is not None
 

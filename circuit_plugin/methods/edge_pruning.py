@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 LEARNING_RATE = 0.8
 OPEN = 10.0
-"""The first log α. Masks then start at exactly 1, as the whole model."""
+"""The first log α. All but about one mask in 2,000 then start at exactly 1, as the whole model."""
 
 
 def edge_pruning(
@@ -41,13 +41,14 @@ def edge_pruning(
         raise InputError(f"start is a {type(start).__name__}. Give a ranking.")
     # From a ranking, the best edges start on and the others stay off.
     support = job.candidates(start, keep=8 * size)
-    masks = EdgeMasks(job, support, whole_number("pairs_per_step", pairs_per_step), unrelated)
+    masks = EdgeMasks(job, whole_number("pairs_per_step", pairs_per_step), unrelated)
+    masks.restrict(support)
     sender = torch.from_numpy(graph.ends(np.flatnonzero(support))[1])
     edge_logits = torch.full((len(sender),), OPEN, requires_grad=True)
     node_logits = torch.full((len(graph.senders),), OPEN, requires_grad=True)
     multipliers = torch.zeros(2, requires_grad=True)
     # The weight decay and the clipping are unstated defaults of the reference code that matter.
-    groups = [{"params": [edge_logits, node_logits]}, {"params": [multipliers], "maximize": True}]
+    groups: list[dict[str, Any]] = [{"params": [edge_logits, node_logits]}, {"params": [multipliers], "maximize": True}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.01)
     final_sparsity = max(0.0, 1 - size / len(sender))
 
@@ -65,9 +66,11 @@ def edge_pruning(
     log_open = torch.nn.functional.logsigmoid
     scores = np.zeros(len(graph))
     scores[support] = (log_open(edge_logits.double()) + log_open(node_logits.double())[sender]).exp().detach().numpy()
+    if (learned := int((scores > 0.5).sum())) > 2 * size + 10:
+        raise InputError(f"After {steps:,} steps {learned:,} edges are still on, not {size:,}. Give it more steps.")
     ranking = job.ranking(scores, [support, scores], "probability of the mask", start)
     circuit = ranking.fill(size)
     if not circuit:
         raise InputError(f"No circuit of {size:,} edges reaches the logits. Ask for more edges, or more steps.")
-    reached = {"edges_learned": int((scores > 0.5).sum()), "sparsity": 1 - len(circuit) / len(graph)}
+    reached = {"edges_learned": learned, "sparsity": 1 - len(circuit) / len(graph)}
     return replace(ranking, circuit=circuit).with_provenance(reached)

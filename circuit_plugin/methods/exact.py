@@ -29,7 +29,10 @@ def exact(job: Job, *, candidates: Ranking | Circuit | None = None, keep: int = 
     chosen = job.candidates(candidates, keep)
     everything, edges = np.ones(len(graph), dtype=bool), np.flatnonzero(chosen)
     receivers = graph.ends(edges)[2]
-    state = job.checkpoint.load("exact") or {"totals": np.zeros(len(graph)), "done": np.zeros(len(experiment.examples), bool)}
+    state = job.checkpoint.load("exact") or {
+        "totals": np.zeros(len(graph)),
+        "done": np.zeros(len(experiment.examples), bool),
+    }
     left = np.flatnonzero(~state["done"])
 
     def work(examples: list) -> np.ndarray:

@@ -11,14 +11,13 @@ import numpy as np
 
 from ..errors import InputError, whole_number
 from ..graph import Circuit, Ranking
+from .catalogue import DEFAULT_EDGES
 
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
     from ..plugin.experiment import Experiment
     from .checkpoint import Checkpoint
-
-DEFAULT_EDGES = 300
 
 
 @dataclass(frozen=True)

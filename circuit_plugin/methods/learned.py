@@ -8,7 +8,6 @@ mask sums to k.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -20,13 +19,36 @@ from torch import Tensor
 
 from .job import Job, positive
 from .prior import prior
-from .training import EdgeMasks, Prepared, divergence, logistic_noise, train
+from .training import EdgeMasks, Prepared, divergence, train
 
 if TYPE_CHECKING:
     from ..graph import Ranking
     from ..tasks.task import Task
 
-H = dict(pp=32, ps=3, steps=400, pairs=4, cand=12, lo=0.25, hi=4.5, tau=0.5, noise=0.0, lr=0.2, w=0.1, init=0.5, floor=0.03, b1=0.9, b2=.99, hard=0.0, eps=1e-8, tau1=0.5, shared=0)
+H = dict(
+    pp=32,
+    ps=3,
+    steps=560,
+    pairs=4,
+    cand=20,
+    lo=0.25,
+    hi=4.5,
+    tau=0.5,
+    noise=0.0,
+    lr=0.1,
+    w=0.7,
+    init=0.5,
+    floor=0.06,
+    b1=0.7,
+    b2=0.99,
+    hard=1,
+    hard1=4,
+    act=2.5,
+    add=100,
+    eps=1e-8,
+    tau1=0.35,
+    cap=0.5,
+)
 
 
 def learned(
@@ -37,31 +59,42 @@ def learned(
     start = prior(job, H["pp"], H["ps"])
     support = np.zeros(len(graph), dtype=bool)
     support[start.order[: int(H["cand"] * size)]] = True
-    masks = EdgeMasks(job, support, H["pairs"], unrelated)
+    masks = EdgeMasks(job, H["pairs"], unrelated)
     pairs, metric = masks.pairs, job.experiment.metric
     theta = torch.tensor(H["init"] * np.log(start.scores[support] + 1e-12), dtype=torch.float64, requires_grad=True)
     optimizer = torch.optim.Adam([theta], betas=(H["b1"], H["b2"]), eps=H["eps"])
+
+    candidates = np.flatnonzero(support)
+    now, ema = {}, [0.0] * 4
 
     def loss(prepared: Prepared, logits: Tensor) -> Tensor:
         values = divergence(prepared, logits) / pairs.empty_kl
         if pairs.has_behaviour:
             miss = (prepared.batch.score(metric, logits, prepared.model_logits) - prepared.model_metric) / pairs.gap
-            values = values + H["w"] * miss.square()
+            b = now["bin"]
+            ema[b] += 0.25 * (float(miss.detach().mean()) - ema[b])
+            values = values + H["w"] * 2 * max(-H["cap"], min(H["cap"], ema[b])) * (miss - miss.detach()) * (
+                values.detach().mean() + H["floor"]
+            )
         return values
 
     def step(number: int, generator: torch.Generator) -> None:
         optimizer.param_groups[0]["lr"] = H["lr"] * min(1, 2 * (1 - number / steps))
         share = (number * 0.6180339887) % 1
+        now["bin"] = int(share * 4)
         budget = min(size * H["lo"] * (H["hi"] / H["lo"]) ** share, len(theta) - 0.5)
         tau = H["tau"] + (H["tau1"] - H["tau"]) * number / steps
-        noisy = theta.detach() + H["noise"] * logistic_noise(theta, generator)
-        mask = budgeted(noisy / tau, budget)
-        used = mask
-        if H["hard"]:
-            used = ((mask - 0.5) * (1 + H["hard"]) + 0.5).clamp(0, 1)
-        gradient, value = masks.backward(number, used, loss)
+        count = min(len(theta), int(H["act"] * budget + H["add"]))
+        active = theta.detach().topk(count).indices.sort().values
+        on = np.zeros(len(graph), dtype=bool)
+        on[candidates[active]] = True
+        masks.restrict(on)
+        mask = budgeted(theta.detach()[active] / tau, min(budget, count - 0.5))
+        hard = H["hard"] + (H["hard1"] - H["hard"]) * number / steps
+        gradient, value = masks.backward(number, ((mask - 0.5) * (1 + hard) + 0.5).clamp(0, 1), loss)
         slope = mask * (1 - mask)
-        theta.grad = slope * (gradient - gradient @ slope / slope.sum()) / (value + H["floor"])
+        theta.grad = torch.zeros_like(theta)
+        theta.grad[active] = slope * (gradient - gradient @ slope / slope.sum()) / (value + H["floor"])
 
     train(job, "Learning masks", optimizer, range(steps), step)
     scores = np.zeros(len(graph), dtype=np.float32)

@@ -32,6 +32,7 @@ class Removal:
         self.vocabulary = batch.vocabulary([metric])
         self.ablated = experiment.ablated(batch)
         self.model_logits = experiment.net.logits(experiment.clean_residual(batch, self.ablated), self.vocabulary)
+        self._loss(self.ablated.inputs[-1])  # Refuses a pair that overflows, before any search.
 
     def start(self, kept: Bool[np.ndarray, "edge"]) -> float:
         """Run the circuit afresh, and give its loss."""

@@ -63,7 +63,9 @@ class Pairs:
         self.batcher = experiment.batcher()
         self.kept: dict[tuple[int, ...], Prepared] = {}
         per_token = token_bytes(experiment.graph, experiment.config)
-        self.room = default_budget(experiment.net.device, per_token) if experiment.memory is None else self.batcher.budget
+        self.room = (
+            default_budget(experiment.net.device, per_token) if experiment.memory is None else self.batcher.budget
+        )
         experiment.means()
 
         rows = []
@@ -78,7 +80,9 @@ class Pairs:
         """Add the gradients of this step's group. `loss` maps logits to a value for each pair."""
         epoch, index = divmod(step, len(self.groups))
         # A rotation changes the order each epoch, without a shuffle of a list that may be long.
-        group = self.groups[(index + random.Random(f"{self.seed} {epoch}").randrange(len(self.groups))) % len(self.groups)]
+        group = self.groups[
+            (index + random.Random(f"{self.seed} {epoch}").randrange(len(self.groups))) % len(self.groups)
+        ]
 
         def work(examples: list[Example]) -> Tensor:
             prepared = self._prepare(examples)
@@ -121,9 +125,9 @@ def divergence(prepared: Prepared, logits: Tensor) -> Float[Tensor, "pair"]:
 
 
 class EdgeMasks:
-    """Runs the task, and any unrelated ones, under masks on the edges of `support`."""
+    """Runs the task, and any unrelated ones, under soft masks on edges."""
 
-    def __init__(self, job: Job, support: Bool[np.ndarray, "edge"], size: int, unrelated: object) -> None:
+    def __init__(self, job: Job, size: int, unrelated: object) -> None:
         experiment = job.experiment
         self.net, graph = experiment.net, experiment.graph
         self.others = [Pairs(experiment.sibling(task), size, job.seed) for task in task_list(unrelated)]  # type: ignore[arg-type]
@@ -132,13 +136,13 @@ class EdgeMasks:
                 raise InputError(f"The model lacks the behaviour of {other.experiment.task.name}. Leave that task out.")
         self.pairs = Pairs(experiment, size, job.seed)
         self.graph = graph
-        self.restrict(support)
 
     def restrict(self, support: Bool[np.ndarray, "edge"]) -> None:
-        """From now on, masks have one value for each edge of `support`, in the graph's order."""
+        """From now on, masks have one value for each edge of `support`, in the graph's order. Others are off."""
         numbers = self.graph.expand(np.cumsum(support) * support) * self.net.spec["valid"]
         self.cells = torch.from_numpy(numbers).to(self.net.device)
-        self.plans = {real: Plan(self.net, numbers.any(axis=0), real) for real in (True, False)}
+        kinds = {pairs.experiment.ablation == "corrupted" for pairs in (self.pairs, *self.others)}
+        self.plans = {real: Plan(self.net, numbers > 0, real) for real in kinds}
 
     def backward(self, step: int, mask: Tensor, loss: Callable[[Prepared, Tensor], Tensor]) -> tuple[Tensor, float]:
         """The gradient of the loss with respect to `mask`, and the loss."""

@@ -71,6 +71,17 @@ def _has_file(name: str, file: str, revision: str | None) -> bool:
     return has_file(name, file, revision=revision)
 
 
+def has_weights(name: str) -> bool:
+    """False for a folder that holds only a config."""
+    return not Path(name).is_dir() or any(path.suffix in (".safetensors", ".bin") for path in Path(name).iterdir())
+
+
+def weightless(config: Any) -> Any:
+    """The model's modules and shapes, on the meta device."""
+    with _loading("model", config.name_or_path), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
 def placement(device: str | torch.device | None, dtype: str | torch.dtype | None) -> tuple[Any, Any]:
     """The device map and type to load with: any accelerator as the checkpoint is stored, or CPU float32."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -140,7 +151,7 @@ def weights_digest(model: torch.nn.Module) -> str:
     for name, weight in model.named_parameters():
         digest.update(f"{name} {tuple(weight.shape)} {weight.dtype}".encode())
         if not weight.is_meta:
-            digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+            digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

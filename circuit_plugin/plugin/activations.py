@@ -47,6 +47,10 @@ class Activations:
     def __len__(self) -> int:
         return len(self._places)
 
+    @property
+    def nbytes(self) -> int:
+        return sum((self.folder / shard).stat().st_size for shard in self.shards)
+
     def __getitem__(self, tokens: list[int]) -> dict[str, Tensor]:
         """For the prompt with these token ids, a [position, width] tensor for `input`, `a0`, `m0` and so on."""
         if _key(tokens) not in self._places:
@@ -57,7 +61,9 @@ class Activations:
             if table["tokens"][0].as_py() != list(tokens):
                 raise ValueError("it holds other prompts than the index says")
         cells = {name: np.frombuffer(table[name][0].as_buffer(), np.uint8).copy() for name in self.dtypes}
-        return {name: torch.from_numpy(cell).view(self.dtypes[name]).view(len(tokens), -1) for name, cell in cells.items()}
+        return {
+            name: torch.from_numpy(cell).view(self.dtypes[name]).view(len(tokens), -1) for name, cell in cells.items()
+        }
 
     def check(self, experiment: Experiment) -> None:
         if experiment.identity["weights"] != self.model["weights"]:
@@ -104,7 +110,10 @@ def record_activations(model: Model, task: Task, folder: PathLike, **settings: A
         options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
         rows = batch.spread(torch.arange(batch.n_rows))
         stored = [output.cpu() for output in outputs]
-        with atomic(folder / shard) as path, pq.ParquetWriter(path, schema, write_page_checksum=True, **options) as file:
+        with (
+            atomic(folder / shard) as path,
+            pq.ParquetWriter(path, schema, write_page_checksum=True, **options) as file,
+        ):
             for prompt, mine in zip(prompts, rows, strict=True):
                 cells = [[x[mine[: len(prompt)]].view(torch.uint8).numpy().tobytes()] for x in stored]
                 file.write_table(pa.table([[prompt], *cells], schema=schema))
@@ -120,7 +129,10 @@ def record_activations(model: Model, task: Task, folder: PathLike, **settings: A
         for _ in experiment.map("Recording activations", write_new):
             pass
     index = {**header("activations", model.graph, experiment.provenance()), "columns": columns, "shards": shards}
+    replaced = set(Activations(folder).shards) - set(shards) if (folder / INDEX).is_file() else ()
     write_text(folder / INDEX, json.dumps(index))
+    for shard in replaced:
+        (folder / Path(shard).name).unlink(missing_ok=True)
     return Activations(folder)
 
 

@@ -21,10 +21,10 @@ def current_worker() -> Any:
         raise InputError("Nodes, receivers and circuits work only inside `with model.trace(...):`.") from None
 
 
-def start(job: Callable[[], None], user: Any, when: str) -> None:
-    """At any place that both wait for, `job` runs "before" the `user` worker, just "after" it, or "last"."""
+def start(job: Callable[[], None], user: Any, first: bool) -> None:
+    """At any place that several workers wait for, `job` runs first or else after all that exist now."""
     worker = Mediator(_CALL, {}, {"job": job})
     worker.batch_group = user.batch_group
     workers = user.interleaver.mediators
-    workers.insert({"before": 0, "after": workers.index(user) + 1, "last": len(workers)}[when], worker)
+    workers.insert(0 if first else len(workers), worker)
     worker.start(user.interleaver)

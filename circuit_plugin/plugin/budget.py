@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import psutil
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, NotFiniteError
 
 if TYPE_CHECKING:
     from ..graph import Graph
@@ -91,6 +91,11 @@ class Batcher:
             chosen = [examples[index] for index in order[start:stop]]
             try:
                 result = work(chosen)
+            except NotFiniteError:
+                # Pairs share their prefixes, so one overflow can reach others. Alone, only the cause fails.
+                for example in chosen if len(chosen) > 1 else ():
+                    work([example])
+                raise
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..engine.ablation import ablated_run, sum_by_position, zeros
 from ..engine.batch import Batch
 from ..engine.record import Run, record
-from ..errors import InputError, listing, whole_number
+from ..errors import InputError, NotFiniteError, listing, whole_number
 from ..progress import progress
 from ..tasks.encoding import Example, encode
 from ..tasks.metrics import find_metric
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from .model import Model
 
 T = TypeVar("T")
-
-SETTINGS = ("metric", "ablation", "granularity", "positions", "batch_size", "memory", "activations")
 
 
 def check_graph(model: Model, graph: Graph) -> None:
@@ -86,6 +84,15 @@ class Experiment:
         other = Experiment(self.model, task, None, None, self.graph.granularity, None, self.batch_size, self.memory)
         other.net = self.net
         return other
+
+    def usable_task(self) -> Task:
+        """The task without its unusable rows, so that a split divides only pairs that count."""
+        unusable = {row for row, _ in self.encoded.unusable}
+        pairs = tuple(pair for pair in self.task if pair.row not in unusable)
+        return replace(self.task, pairs=pairs, origin={**self.task.origin, "skipped_rows": self._skipped_rows()})
+
+    def _skipped_rows(self) -> list[int]:
+        return [*self.task.origin.get("skipped_rows", []), *(row for row, _ in self.encoded.unusable)]
 
     def sample(self, count: int, seed: int) -> Experiment:
         """The same experiment on at most `count` of the pairs. Means are still those of all."""
@@ -172,7 +179,7 @@ class Experiment:
         if not finite.all():
             rows = [example["row"] for example, ok in zip(batch.examples, finite.tolist(), strict=True) if not ok]
             first = next(pair for pair in self.task if pair.row == rows[0])
-            raise InputError(
+            raise NotFiniteError(
                 f"Row {listing(rows)} of {self.task.name} gave a value that is not finite ({str(first.clean)[:80]!r}). "
                 "Load the model in float32 or bfloat16, and check its weights and the metric."
             )
@@ -185,10 +192,10 @@ class Experiment:
             "task": {
                 "name": task.name,
                 "pairs": len(self.examples),
-                "skipped_rows": [row for row, _ in self.encoded.unusable],
                 "data": self.data_digest(),
                 "notes": self.encoded.notes,
                 **task.origin,
+                "skipped_rows": self._skipped_rows(),
             },
             "metric": self.metric.name,
             "sign": "a positive attribution " + ("raises" if self.metric.sign > 0 else "lowers") + " the metric",

@@ -17,6 +17,7 @@ from ..engine.layer import Layer
 from ..engine.matmul import Frozen
 from ..errors import InputError
 from .background import current_worker, start
+from .values import Held, Native
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -24,21 +25,6 @@ if TYPE_CHECKING:
     from ..graph import Circuit
     from .baseline import Baseline
     from .model import Model
-
-
-class Held:
-    """A value in the user's hands, which they may change in place or replace."""
-
-    def __init__(self, original: Tensor) -> None:
-        self.original, self.value = original, original.clone()
-
-    def set(self, value: Any) -> None:
-        like = self.original
-        self.value = torch.as_tensor(value, dtype=like.dtype, device=like.device).expand_as(like).clone()
-
-    @property
-    def change(self) -> Tensor:
-        return self.value - self.original
 
 
 class Wiring:
@@ -60,7 +46,9 @@ class Wiring:
         self.final_norm = model.nnsight.get(model.spec["final_norm"])
         embeddings = model.module.get_input_embeddings().weight
         width = model.module.config.get_text_config().hidden_size
-        self.like = torch.empty(width, dtype=model.module.dtype, device="cpu" if embeddings.is_meta else embeddings.device)
+        self.like = torch.empty(
+            width, dtype=model.module.dtype, device="cpu" if embeddings.is_meta else embeddings.device
+        )
         self.frozen = Frozen(model.module, None)
         self.layers: dict[int, Layer] = {}
         self.outputs: dict[int, Held] = {}
@@ -78,25 +66,25 @@ class Wiring:
 
     # Nodes
 
-    def output(self, sender: int) -> Held:
-        if sender not in self.outputs:
-            index, head = divmod(sender - 1, self.graph.n_heads + 1)
-            if sender == 0:
-                self._hold(sender, self.blocks[0].input, self.blocks[0], "input", 1, "after")
-                return self.outputs[sender]
-            layer = self.layer(index)
-            scale = layer.residual_scale
-            if head == self.graph.n_heads:
-                last = layer.mlp_parts[-1]
-                self._hold(sender, self._shaped(last.output) * scale, last, "output", scale, "after")
-            else:
-                value = self._head_outputs(layer, layer.out.input, [head])[0].to(layer.dtype)
-                self._hold(sender, value, layer.out if layer.post is None else layer.post_norm, "output", scale, "before")
-        return self.outputs[sender]
+    # Each access waits at the model's own module again, so that one made too late raises nnsight's error.
 
-    def _hold(self, sender: int, value: Tensor, envoy: Any, side: str, scale: float, when: str) -> None:
-        held = self.outputs[sender] = Held(value)
-        start(lambda: _add(envoy, side, lambda: held.change / scale), self.user, when)
+    def output(self, sender: int) -> Held | Native:
+        if sender == 0:
+            return Native(self.blocks[0], "input", self._shaped)
+        index, head = divmod(sender - 1, self.graph.n_heads + 1)
+        layer = self.layer(index)
+        if head < self.graph.n_heads:
+            value = self._head_outputs(layer, layer.out.input, [head])[0].to(layer.dtype)
+            last, first = layer.out if layer.post is None else layer.post_norm, True
+        elif layer.residual_scale == 1:
+            return Native(layer.mlp_parts[-1], "output", self._shaped)
+        else:
+            last, first = layer.mlp_parts[-1], False
+            value = self._shaped(last.output) * layer.residual_scale
+        if sender not in self.outputs:
+            held = self.outputs[sender] = Held(value)
+            start(lambda: _add(last, "output", lambda: held.change / layer.residual_scale), self.user, first)
+        return self.outputs[sender]
 
     def _head_outputs(self, layer: Layer, heads: Tensor, chosen: list[int]) -> Float[Tensor, "head prompt pos d"]:
         scaled = layer.rescale(heads.reshape(-1, layer.n_heads, layer.d_head))[:, chosen]
@@ -109,9 +97,9 @@ class Wiring:
     # Receivers
 
     def input(self, receiver: int) -> Held:
+        first, norm, _ = self._site(receiver)
+        residual = self._shaped(norm.input)
         if receiver not in self.inputs:
-            first, norm, _ = self._site(receiver)
-            residual = self._shaped(norm.input)
             self.inputs[receiver] = Held(self._without_cut_edges(residual, [receiver])[0])
             self._watch(first)
         return self.inputs[receiver]
@@ -122,12 +110,16 @@ class Wiring:
         if index == self.graph.n_layers:
             return receiver, self.final_norm, None
         layer = self.layer(index)
-        return (receiver, layer.mlp_norm, layer) if unit == layer.n_units else (receiver - unit, layer.attention_norm, layer)
+        return (
+            (receiver, layer.mlp_norm, layer)
+            if unit == layer.n_units
+            else (receiver - unit, layer.attention_norm, layer)
+        )
 
     def _watch(self, first: int) -> None:
         if first not in self.sites:
             self.sites.add(first)
-            start(lambda: self._rewire(first), self.user, "last")
+            start(lambda: self._rewire(first), self.user, first=False)
 
     def _rewire(self, first: int) -> None:
         _, norm, layer = self._site(first)
@@ -136,18 +128,20 @@ class Wiring:
         receivers = range(first, first + (self.graph.n_units if attention else 1))
         changed = [r for r in receivers if r in self.inputs or self.cut_edges is not None]
         inputs = self._without_cut_edges(residual, changed)
-        inputs = torch.stack([x + self.inputs[r].change if r in self.inputs else x for r, x in zip(changed, inputs, strict=True)])
+        inputs = torch.stack(
+            [x + self.inputs[r].change if r in self.inputs else x for r, x in zip(changed, inputs, strict=True)]
+        )
         if layer is None or not attention:
             consumer = (norm, "output") if layer is None else (layer.mlp_parts[0], "input")
             difference = norm(inputs[0]) - norm(residual)
-            start(lambda: _add(*consumer, lambda: difference), self.user, "before")
+            start(lambda: _add(*consumer, lambda: difference), self.user, first=True)
             return
         units = [receiver - first for receiver in changed]
         new, old = (layer.project_each(x.flatten(1, 2), units) for x in (inputs, residual.expand_as(inputs)))
         slots = new.new_zeros(len(new), layer.n_units, layer.d_head)
         slots[:, [layer.slots[unit] for unit in units]] = new - old
         for projection, part in zip(layer.projections, slots.flatten(1).split(layer.widths, -1), strict=True):
-            start(lambda to=projection, part=part: _add(to, "output", lambda: part), self.user, "before")  # type: ignore[misc]
+            start(lambda to=projection, part=part: _add(to, "output", lambda: part), self.user, first=True)  # type: ignore[misc]
 
     def _without_cut_edges(self, residual: Tensor, receivers: list[int]) -> Float[Tensor, "receiver prompt pos d"]:
         if self.cut_edges is None:
@@ -166,21 +160,25 @@ class Wiring:
         _, given = self.model.nnsight.inputs
         outputs, self.spans = baseline.placed(given, by_span=bool(edges.graph.spans))
         self.cut_edges = torch.from_numpy(edges.graph.expand(edges.kept)).to(outputs[0])
-        start(lambda: self._follow_senders(outputs), self.user, "last")
+        start(lambda: self._follow_senders(outputs), self.user, first=False)
         for receiver in range(len(self.graph.receivers)):
             self._watch(self._site(receiver)[0])
 
     def _follow_senders(self, ablated: list[Tensor]) -> None:
         """Note each sender's change from the baseline, after the user's own edits to it."""
-        self.deltas.append(self.blocks[0].input - ablated[0])
+
+        def note(delta: Tensor) -> None:
+            held = self.outputs.get(len(self.deltas))
+            self.deltas.append(delta if held is None else delta + held.change.to(delta))
+
+        note(self.blocks[0].input - ablated[0])
         every_head = list(range(self.graph.n_heads))
         for index, (heads, mlp) in enumerate(zip(ablated[1::2], ablated[2::2], strict=True)):
             layer = self.layer(index)
             old = torch.einsum("bthk,hkd->hbtd", heads.unflatten(-1, (layer.n_heads, -1)), layer.writing())
             for delta in self._head_outputs(layer, layer.out.input, every_head) - old:
-                held = self.outputs.get(len(self.deltas))
-                self.deltas.append(delta if held is None else delta + held.change)
-            self.deltas.append(layer.summable(self._shaped(layer.mlp_parts[-1].output)) * layer.residual_scale - mlp)
+                note(delta)
+            note(layer.summable(self._shaped(layer.mlp_parts[-1].output)) * layer.residual_scale - mlp)
 
 
 def _add(envoy: Any, side: str, change: Callable[[], Tensor]) -> None:

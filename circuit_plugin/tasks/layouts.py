@@ -45,9 +45,7 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
-def to_task(
-    name: str, records: Records, columns: Mapping[str, str], folder: Path | None, chosen: set[str]
-) -> Task:
+def to_task(name: str, records: Records, columns: Mapping[str, str], folder: Path | None, chosen: set[str]) -> Task:
     """`chosen` has "metric" and "ablation" if the user set them: a role may then be left unfilled."""
     rows = [(number, _flatten(record)) for number, record in records]
     rows = [(number, cells) for number, cells in rows if any(value is not None for value in cells.values())]
@@ -202,7 +200,7 @@ def _special_layout(
     year_column = next((key for key in ("correct_idx", "label") if key in present), None)
     dated = sum(bool(_YEARS.search(str(pair.clean))) for pair in task) > len(task) / 2
 
-    def years(pair: Pair, cells: dict[str, Any]) -> tuple[Any, Any]:
+    def years(pair: Pair, cells: dict[str, Any], /) -> tuple[Any, Any]:
         year, written = _whole(cells.get(str(year_column)), "two-digit year"), _YEARS.search(str(pair.clean))
         if written is None or int(written[1]) != year:
             raise ValueError(f"the prompt's starting year does not end in {year:02}")

@@ -73,11 +73,11 @@ def load_task(
         records = read_file(path, lambda name: column_key(name) in prompts) if path else read_table(source)
         chosen = {name for name, value in [("metric", metric), ("ablation", ablation)] if value is not None}
         task = to_task(path.name if path else "the table", records, columns, path and path.parent, chosen)
-    if isinstance(metric := metric or task.metric, str):
+    if isinstance(metric, str):
         choose("metric", metric, ("logit_diff", "prob_diff", "log_prob", "kl"))
     return replace(
         task,
-        metric=metric,
+        metric=metric or task.metric,
         ablation=ablation,
         bos=bos,
         chat=chat,

@@ -95,14 +95,14 @@ def _read_json(text: str) -> Records:
 
 
 def _read_delimited(text: str, is_prompt: IsPrompt) -> Records:
-    found = [header for separator in SEPARATORS if (header := _find_header(text, separator, is_prompt))]
+    found = [each for separator in SEPARATORS if (each := _find_header(text, separator, is_prompt))]
     if not found:
         raise InputError(
             f"no header names a column of clean prompts (the file starts {text.strip()[:80]!r}). "
             "Call that column `clean`, or say which it is with columns={'clean': NAME} (--column clean=NAME)."
         )
     # A title may be a column's name too, so the widest candidate is the header.
-    _, header_line, separator = max(found, key=lambda header: header[0])
+    _, header_line, separator = max(found, key=lambda each: each[0])
     rest = io.StringIO(text)
     for _ in range(header_line - 1):
         rest.readline()

@@ -1,0 +1,22 @@
+"""The benchmarks by name."""
+
+import json
+from importlib import import_module
+from typing import Any
+
+# Each is the function of that name in the module given here.
+BENCHMARKS = {
+    **dict.fromkeys(["speed", "growth", "mask-step", "lengths"], "speed"),
+    **dict.fromkeys(["methods", "default-method", "unrelated", "spans"], "quality"),
+}
+QUICK = ["speed", "growth", "mask-step", "lengths"]
+
+
+def run(name: str) -> dict[str, Any]:
+    """`name` may go on with arguments, as in "methods:ioi:learned"."""
+    from .measure import peak_gigabytes
+
+    name, *arguments = name.split(":")
+    benchmark = getattr(import_module(f".{BENCHMARKS[name]}", __package__), name.replace("-", "_"))
+    figures = benchmark(*arguments) | {"peak_GB": peak_gigabytes()}
+    return json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))

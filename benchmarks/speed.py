@@ -1,0 +1,89 @@
+"""How long the engine takes, and how its time and memory grow."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import json
+import random
+from functools import partial
+
+import circuit_plugin as cp
+
+from .measure import DATA, GPT2, SMOLLM, Figures, peak_gigabytes, plain_pass, ratio, reference_pairs, timed, unit
+
+
+def speed() -> Figures:
+    """GPT-2 on the reference pairs: agreement with independent tools, and time."""
+    model, (train, test) = cp.load(GPT2), reference_pairs()
+    figures: Figures = {"F_seconds": unit(model, train)}
+    forward = plain_pass(model, train)
+    with gzip.open(DATA / "gpt2_ioi_scores.csv.gz", "rt") as file:
+        scores = list(csv.DictReader(file))
+    for method, repeats in [("eap", 7), ("eap-ig", 3)]:
+        key, work = method.replace("-", "_"), partial(cp.discover, model, train, method)
+        seconds, ranking = timed(work)
+        figures[f"{key}_first_call_F"] = seconds / figures["F_seconds"]
+        figures[f"{key}_F"] = ratio(work, forward, repeats)
+        figures[f"{key}_largest_error"] = max(abs(ranking[row["edge"]] - float(row[key])) for row in scores)
+    for known in json.loads((DATA / "gpt2_ioi_circuits.json").read_bytes())["circuits"]:
+        circuit = cp.Circuit.from_edges(model, known["edges"])
+        result, key = cp.evaluate(model, test, circuit), f"evaluate_{len(circuit)}"
+        figures[f"{key}_F"] = ratio(partial(cp.evaluate, model, test, circuit), forward, 3)
+        figures[f"{key}_largest_error"] = max(abs(result.metric - known["logit_diff"]), abs(result.kl - known["kl"]))
+    return figures
+
+
+def mask_step() -> Figures:
+    """One step of Edge Pruning over all edges with 8 new pairs, their clean and corrupted runs included."""
+    model, (train, _) = cp.load(GPT2), reference_pairs()
+    many = cp.load_task([{"clean": p.clean, "corrupted": p.corrupted} for p in train.pairs * 4])
+
+    def seconds(task: cp.Task, steps: int) -> float:
+        return timed(lambda: cp.discover(model, task, "edge-pruning", edges=30_000, steps=steps))[0]
+
+    seconds(train[:8], 2)
+    each = {
+        "new": (seconds(many, 36) - seconds(many, 12)) / 24,
+        "kept": (seconds(train[:8], 28) - seconds(train[:8], 4)) / 24,
+    }
+    forward = unit(model, train)
+    return {f"step_on_{name}_pairs_F": value / forward for name, value in each.items()}
+
+
+def growth() -> Figures:
+    """Peak memory after EAP and evaluation on 128 pairs, then on ten times as many."""
+    model, (train, _) = cp.load(GPT2), reference_pairs()
+    figures: Figures = {}
+    rows = [
+        {"clean": p.clean, "corrupted": p.corrupted, "answer": p.answer, "wrong_answer": p.wrong_answer} for p in train
+    ]
+    for task in (cp.load_task(rows), cp.load_task(rows * 10)):
+        figures[f"eap_seconds_{len(task)}"], ranking = timed(partial(cp.discover, model, task, "eap"))
+        cp.evaluate(model, task, ranking.top(300))
+        figures[f"peak_GB_{len(task)}"] = peak_gigabytes()
+    return figures | {"memory_growth": figures["peak_GB_1280"] / figures["peak_GB_128"]}
+
+
+def _filled(lengths: list[int]) -> cp.Task:
+    """IOI pairs of about these many tokens. They differ from the second token on, so none can be skipped."""
+    rng, words = random.Random(0), ["the", "old", "road", "went", "down", "by", "a", "small", "town", "and", "river"]
+    rows = []
+    for length in lengths:
+        a, b, c, d = rng.sample(["Mary", "John", "Tom", "Anna", "Paul", "Mark", "Sam", "Jane"], 4)
+        shape = f"When {{}} and {{}} {' '.join(rng.choices(words, k=length - 11))}, {{}} gave it back to".format
+        rows.append({"clean": shape(a, b, b), "corrupted": shape(c, d, d), "answer": a, "wrong_answer": b})
+    return cp.load_task(rows)
+
+
+def lengths() -> Figures:
+    """EAP on SmolLM2-135M with short, long and very mixed prompts."""
+    model, figures = cp.load(SMOLLM), {}
+    for length, pairs in [(15, 64), (200, 8)]:
+        task = _filled([length] * pairs)
+        figures[f"eap_{length}_tokens_F"] = ratio(partial(cp.discover, model, task, "eap"), plain_pass(model, task), 3)
+    mixed = [12, 14, 17, 20, 25, 30, 40, 52, 70, 100, 140, 200] * 2
+    works = [
+        partial(cp.discover, model, _filled(each), "eap") for each in (mixed, [sum(mixed) // len(mixed)] * len(mixed))
+    ]
+    return figures | {"mixed_over_equal_lengths": ratio(works[0], works[1], 3)}

@@ -1,0 +1,71 @@
+"""Results as people read them in a terminal. Nothing printed here is read as markup."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ..errors import listing
+
+if TYPE_CHECKING:
+    from ..graph import Circuit
+
+TOP_EDGES = 10
+
+out = Console(markup=False, emoji=False, highlight=False)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def print_facts(facts: dict[str, str]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in facts.items():
+        table.add_row(*row)
+    out.print(table)
+
+
+def _faithfulness(value: float | None) -> str:
+    return "none: the model does not show this behaviour" if value is None else f"{value:.3f}"
+
+
+def print_result(result: dict[str, Any], circuit: Circuit, pairs: str) -> None:
+    """`result` is `Result.to_dict()`, and `pairs` says what its pairs are, such as "held-out pairs"."""
+    provenance, found = result["provenance"], result["discovery"]
+    task, ablation = provenance["task"], provenance["ablation"]
+    empty = "corrupted" if ablation == "corrupted" else f"all {ablation}-ablated"
+    asked = "" if result["edges_asked"] is None else f" ({result['edges_asked']:,} asked for)"
+    facts = {
+        "Model": provenance["model"]["name"],
+        "Task": f"{task['name']}, {result['pairs']:,} {pairs}, {ablation} ablation",
+        "Method": f"{found['method']}, on {found['task']['pairs']:,} pairs" if "method" in found else "",
+        "Circuit": f"{result['edges']:,} of {len(circuit.graph):,} edges{asked}, {result['nodes']:,} nodes",
+        result["metric_name"]: (
+            f"circuit {result['metric']:.3f}   clean {result['model_metric']:.3f}   "
+            f"{empty} {result['empty_metric']:.3f}"
+        ),
+        "KL": f"circuit {result['kl']:.3f}   {empty} {result['empty_kl']:.3f}",
+        "Faithfulness": _faithfulness(result["faithfulness"]),
+    }
+    for other in result["unrelated"]:
+        facts[f"  on {other['task']}"] = _faithfulness(other["faithfulness"])
+    if skipped := task["skipped_rows"]:
+        facts["Skipped"] = f"{len(skipped):,} unusable rows: {listing(skipped, 100)}"
+    facts["Notes"] = "\n".join(task["notes"])
+    if len(searches := found.get("searches", [])) > 1:
+        line = "tau {tau:g}, {order} order: {edges:,} edges, loss {loss:.3f}, overlap {overlap_with_first:.2f}"
+        facts["Searches"] = "\n".join(line.format(**search) for search in searches)
+    print_facts({name: text for name, text in facts.items() if text})
+    if not len(circuit):
+        out.print("\nThe circuit is empty: none of its edges leads from the input to the logits. Ask for more.")
+    elif circuit.scores is not None:
+        out.print(f"\nTop edges, by {found.get('ranked_by', 'score')}", style="bold")
+        best = circuit.graph.names(circuit.indices[:TOP_EDGES])
+        for name, score in zip(best, circuit.scores, strict=False):
+            out.print(f"  {score:+9.4f}  {name}")

@@ -1,0 +1,168 @@
+"""`check`: what to know about a model and a task before a long run."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.batch import Batch
+from ..errors import InputError
+from ..models.architecture import candidates
+from ..models.loading import has_weights, load_config, load_tokenizer, placement, weightless
+from ..plugin.budget import memory_available, token_bytes
+from ..plugin.cost import Cost, estimate
+from ..plugin.experiment import Experiment
+from ..plugin.loading import load
+from ..tasks.encoding import Encoded, Example, encode
+from ..tasks.metrics import Metric, Target, find_metric
+from ..tasks.task import Task
+from ..tasks.tokens import show
+from .result import has_behaviour, mean_interval
+
+SHOWN_PAIRS = 3
+SCORED_PAIRS = 512
+CHARACTERS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    metric_name: str
+    pairs: int
+    clean: float
+    ablated: float
+    gap_interval: tuple[float, float]
+    """The 95% interval of clean less ablated."""
+    clean_accuracy: float | None
+    """The share of pairs whose best answer beats every wrong answer or, with none, is the top token."""
+    ablated_accuracy: float | None
+    present: bool
+
+
+@dataclass(frozen=True)
+class Check:
+    model: str
+    task: str
+    ablation: str
+    usable: int
+    unusable: list[tuple[int, str]]
+    notes: list[str]
+    samples: list[dict[str, Any]]
+    """The first pairs, token by token."""
+    behaviour: Behaviour | None
+    """None where the weights were not loaded."""
+    cost: Cost
+
+
+def check(
+    model: Any,
+    task: Task,
+    *,
+    weights: bool = True,
+    granularity: str = "qkv",
+    positions: str | None = None,
+    **load_options: Any,
+) -> Check:
+    """Show how the task is tokenised, which rows are unusable, whether the behaviour is there, and the cost.
+
+    `model` is a loaded model, or a name to load with `load_options`. A model that has no weights or is too
+    large for this machine, or any with `weights=False`, is judged from its config and tokenizer.
+    """
+    notes: list[str] = []
+    if isinstance(model, str | os.PathLike):
+        name, revision = os.fspath(model), load_options.get("revision")
+        module = weightless(load_config(name, revision))
+        device, dtype = placement(load_options.get("device"), load_options.get("dtype"))
+        where = torch.accelerator.current_accelerator(True) or "cpu" if device == "auto" else device
+        device = torch.device(where)
+        itemsize = (module.config.dtype or torch.float32 if dtype == "auto" else dtype).itemsize
+        devices = torch.accelerator.device_count() if device.type != "cpu" and device.index is None else 1
+        if not has_weights(name) or module.num_parameters() * itemsize > devices * memory_available(device):
+            weights = False
+            notes.append("the weights are missing or too large to load here, so the behaviour was not measured")
+        model = load(name, **load_options) if weights else None
+    if model is None:
+        layouts = candidates(module)
+        if not layouts:
+            raise InputError(f"No known layout fits {name} ({type(module).__name__}). Describe it to `load`.")
+        graph, tokenizer = layouts[0].graph(module.config), _tokenizer(name, revision, load_options, notes)
+    else:
+        name, module, graph, tokenizer = model.name, model.module, model.graph, model.tokenizer
+        device, itemsize = module.device, module.dtype.itemsize
+
+    ablation, encoded = task.default_ablation, Encoded()
+    lengths = [1 + len(str(pair.clean)) // CHARACTERS_PER_TOKEN for pair in task]
+    if tokenizer is not None:
+        task = task.fit(tokenizer)
+        encoded = encode(task, tokenizer, module.config, find_metric(task.metric), ablation, positions)
+        lengths = [len(example["clean"]) for example in encoded.examples]
+    graph = replace(graph, granularity=granularity, positions=positions, spans=encoded.spans)
+    measured = model is not None and weights and bool(encoded.examples)
+    return Check(
+        name,
+        task.name,
+        ablation,
+        len(lengths),
+        encoded.unusable,
+        encoded.notes + notes,
+        [_sample(example, tokenizer, encoded.spans) for example in encoded.examples[:SHOWN_PAIRS]],
+        _behaviour(Experiment(model, replace(task, skip_unusable=True))) if measured else None,
+        estimate(module, graph, lengths, ablation == "corrupted", device, itemsize),
+    )
+
+
+def _tokenizer(name: str, revision: str | None, options: dict[str, Any], notes: list[str]) -> Any:
+    given = options.get("tokenizer")
+    if given is not None:
+        return load_tokenizer(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+    try:
+        return load_tokenizer(name, revision)
+    except InputError:
+        notes.append(
+            f"there is no tokenizer, so rows were not checked and {CHARACTERS_PER_TOKEN} characters count as a token"
+        )
+        return None
+
+
+def _sample(example: Example, tokenizer: Any, spans: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        "row": example["row"],
+        "clean": show(tokenizer, example["clean"]),
+        "corrupted": example["corrupted"] and show(tokenizer, example["corrupted"]),
+        "answers": [show(tokenizer, tokens) for tokens in example["answers"]],
+        "wrong_answers": [show(tokenizer, tokens) for tokens in example["wrong_answers"]],
+        "spans": [spans[span] for span in example["spans"]] if spans else None,
+    }
+
+
+def mistakes(logits: Tensor, target: Target) -> Tensor:
+    rivals = torch.where(target.wrong_answer.any(-1, keepdim=True), target.wrong_answer, ~target.answer)
+    right, rival = (logits.masked_fill(~mask, -torch.inf).amax(-1) for mask in (target.answer, rivals))
+    return (right <= rival).to(logits.dtype)
+
+
+def _behaviour(whole: Experiment) -> Behaviour:
+    with whole, torch.no_grad():
+        experiment, net = whole.sample(SCORED_PAIRS, seed=0), whole.net
+
+        def work(batch: Batch) -> Tensor:
+            ablated = experiment.ablated(batch)
+            runs = [net.logits(x) for x in (experiment.clean_residual(batch, ablated), ablated.inputs[-1])]
+            metrics = experiment.metric, Metric(mistakes)
+            values = torch.stack([batch.score(metric, logits, runs[0]) for metric in metrics for logits in runs])
+            experiment.refuse_non_finite(batch, values.isfinite().all(0))
+            return values
+
+        per_token = token_bytes(experiment.graph, experiment.config, gradients=False)
+        parts = [values for _, values in experiment.batches("Checking", work, per_token)]
+    clean, ablated, *wrong = torch.cat(parts, 1).double().cpu().numpy()
+    answered = all(example["answers"][0] for example in experiment.examples)
+    accuracy = [float(np.mean(count == 0)) if answered else None for count in wrong]
+    name = experiment.metric.name
+    present = has_behaviour(name, clean, ablated)
+    means = float(clean.mean()), float(ablated.mean())
+    return Behaviour(name, len(clean), *means, mean_interval(clean - ablated), accuracy[0], accuracy[1], present)

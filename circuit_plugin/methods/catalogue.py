@@ -1,0 +1,44 @@
+"""The methods by name. Each is imported when first asked for, so that listing them does not load torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ..errors import choose
+
+if TYPE_CHECKING:
+    from ..graph import Circuit, Ranking
+
+DEFAULT_METHOD = "learned"
+DEFAULT_EDGES = 300
+METHODS = ("learned", "eap", "eap-ig", "acdc", "eap-acdc", "edge-pruning", "hisp", "subnetwork-probing", "exact")
+"""Each is the function of that name in the module of that name."""
+
+SETTINGS = ("metric", "ablation", "granularity", "positions", "batch_size", "memory", "activations")
+
+
+def find_method(method: str) -> Callable[..., Ranking]:
+    name = choose("method", method, METHODS).replace("-", "_")
+    return getattr(import_module(f".{name}", __package__), name)
+
+
+def method_options(method: str, given: Iterable[str] = ()) -> dict[str, Any]:
+    """A method's own options with their defaults, after refusing any of `given` that it does not take."""
+    own = dict(find_method(method).__kwdefaults__ or {})
+    for name in given:
+        choose(f"option of {method}", name, [*own, *SETTINGS, "seed", "resume"])
+    return own
+
+
+def aimed_at(method: str, edges: int | None) -> dict[str, int]:
+    """The option that tells a method the size that is wanted, if it has one."""
+    return {"edges": edges} if edges is not None and "edges" in method_options(method) else {}
+
+
+def chosen_circuit(ranking: Ranking, edges: int | None) -> Circuit:
+    """The method's own circuit, unless it has none or another size is asked for."""
+    if ranking.circuit is not None and edges in (None, ranking.provenance["options"].get("edges")):
+        return ranking.circuit
+    return ranking.top(DEFAULT_EDGES if edges is None else edges)

@@ -1,0 +1,29 @@
+"""A task's pairs and settings as a file, so that later steps use exactly the same prompts."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ..files import PathLike, write_text
+from ..graph.storage import FORMAT_VERSION, check_format, reading
+from .task import Pair, Task
+
+
+def save_prompts(task: Task, path: PathLike) -> None:
+    """`task` is fitted to its tokenizer, and has a built-in metric."""
+    stored = {"format": "circuit-plugin/prompts", "format_version": FORMAT_VERSION}
+    write_text(path, json.dumps({**stored, "task": asdict(replace(task, refit=None))}))
+
+
+def load_prompts(path: PathLike) -> Task:
+    with reading("set of prompts", path):
+        stored = json.loads(Path(path).read_bytes())
+        check_format("prompts", stored)
+        task = stored["task"]
+        pairs = tuple(Pair(**{name: _frozen(value) for name, value in pair.items()}) for pair in task["pairs"])
+        return Task(**{**task, "pairs": pairs, "notes": tuple(task["notes"])})
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,135 @@
+"""What holds for all methods: they recover a planted circuit, run wherever they have a meaning, and resume."""
+
+import numpy as np
+import pytest
+import torch
+
+import circuit_plugin as cp
+from circuit_plugin import InputError
+from circuit_plugin.engine.batch import Batch
+from circuit_plugin.methods import checkpoint, edge_pruning, training
+from circuit_plugin.methods.catalogue import METHODS, aimed_at
+
+import planted
+import slow
+import tiny
+
+QUICK = {"learned": {"effort": 0.02}, "edge-pruning": {"steps": 300, "edges": 10}, "subnetwork-probing": {"steps": 6}}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("method", METHODS)
+def test_defaults_recover_a_planted_circuit(method, seed):
+    model, task = planted.model(seed), planted.task(16, seed)
+    ranking = cp.discover(model, task, method, seed=seed, **aimed_at(method, len(planted.EDGES)))
+    if method in ("hisp", "subnetwork-probing"):
+        assert set(sorted(ranking.node_scores, key=ranking.node_scores.get)[-3:]) == planted.NODES
+    else:
+        assert set(ranking.top(4).edges) == planted.EDGES
+        assert ranking.circuit is None or set(ranking.circuit.edges) == planted.EDGES
+    if ranking.circuit is not None:
+        assert cp.evaluate(model, planted.task(16, seed + 9), ranking.circuit).faithfulness == pytest.approx(
+            1, abs=0.05
+        )
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma2", {"granularity": "head"}),
+        ("phi", {"granularity": "layer", "ablation": "mean"}),
+        ("mixtral", {"granularity": "head", "ablation": "position-mean", "metric": "kl"}),
+        ("opt", {"granularity": "layer", "positions": "span", "ablation": "zero"}),
+    ],
+)
+def test_each_method_runs_or_says_why_not(method, family, settings):
+    refused = {
+        "eap": "metric" in settings,
+        "eap-ig": "ablation" in settings,
+        "hisp": "metric" in settings or "positions" in settings,
+        "subnetwork-probing": "positions" in settings,
+    }
+    model, task, options = tiny.model(family), tiny.task(4), {**settings, **QUICK.get(method, {})}
+    if refused.get(method):
+        with pytest.raises(InputError, match=f"^{method} "):
+            cp.discover(model, task, method, **options)
+        return
+    ranking = cp.discover(model, task, method, **options)
+    assert np.isfinite(ranking.scores).all() and np.ptp(ranking.scores) > 0
+    assert cp.evaluate(model, task, ranking.top(len(ranking))).kl == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize("method", ["learned", "edge-pruning", "subnetwork-probing", "acdc", "eap-acdc", "exact"])
+def test_a_killed_run_resumes_to_the_same_result(method, tmp_path, monkeypatch):
+    model, task = tiny.model(), tiny.task(8)
+    options = {**QUICK.get(method, {}), "batch_size": 4, "seed": 1, **({"order": "random"} if "acdc" in method else {})}
+    calls, limit, score = [], [np.inf], Batch.score
+
+    def counted(*arguments):
+        calls.append(None)
+        if len(calls) > limit[0]:
+            raise KeyboardInterrupt
+        return score(*arguments)
+
+    monkeypatch.setattr(Batch, "score", counted)
+    monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
+    expected, whole = cp.discover(model, task, method, **options), len(calls)
+    calls.clear()
+    limit[0] = whole - 3
+    with pytest.raises(KeyboardInterrupt):
+        cp.discover(model, task, method, resume=tmp_path, **options)
+    limit[0] = np.inf
+    other = cp.discover(model, task, method, resume=tmp_path, **{**options, "seed": 2})
+    assert method == "exact" or other.scores.tolist() != expected.scores.tolist()
+    calls.clear()
+    resumed = cp.discover(model, task, method, resume=tmp_path, **options)
+    assert resumed.scores.tolist() == expected.scores.tolist() and list(resumed) == list(expected)
+    assert len(calls) < 0.8 * whole and not list(tmp_path.iterdir())
+
+
+def test_edge_pruning_starts_as_the_model_and_ends_at_the_size_asked_for():
+    gates = training.hard_concrete(torch.full((1000,), edge_pruning.OPEN), torch.Generator().manual_seed(0))
+    assert (gates == 1).sum() >= 995 and gates.min() > 0
+    model, task = tiny.model(), tiny.task(8)
+    size = len(model.graph) // 10
+    with pytest.raises(InputError, match="still on, not 11. Give it more steps"):
+        cp.discover(model, task, "edge-pruning", edges=size, steps=5)
+    ranking = cp.discover(model, task, "edge-pruning", edges=size, steps=400)
+    assert size - 2 <= len(ranking.circuit) <= size
+    assert ranking.provenance["sparsity"] == 1 - len(ranking.circuit) / len(ranking)
+    assert cp.evaluate(model, task, ranking.circuit).kl < cp.evaluate(model, task, cp.Circuit.empty(model)).kl
+
+
+def test_a_stream_of_pairs_is_not_kept_past_its_budget(monkeypatch):
+    kept, backward = [], training.Pairs.backward
+
+    def watched(self, *arguments):
+        kept.append(sum(each.nbytes for each in self.kept.values()))
+        return backward(self, *arguments)
+
+    monkeypatch.setattr(training.Pairs, "backward", watched)
+    cp.discover(tiny.model(), tiny.task(400), "edge-pruning", steps=50, edges=100, memory=0.001)
+    assert 0 < kept[0] <= kept[25] == kept[-1] <= 1e6
+
+
+def test_hisp_scores_an_mlp_by_its_absolute_effect_on_each_pair():
+    model, task = tiny.model("gpt2", torch.float64), tiny.task(3)
+    ranking = cp.discover(model, task, "hisp", granularity="layer")
+    each = cp.discover(model, task, "eap", granularity="layer", per_pair=True)
+    effects = np.abs(each.pair_scores[:, each.graph.indices(["m1->logits"])]).sum()
+
+    def attention(step):
+        hook = model.module.transformer.h[1].attn.c_attn.register_forward_hook(step)
+        values = np.array([slow.logit_diff(model, pair, slow.plain_logits(model, pair.clean)) for pair in task])
+        hook.remove()
+        return values
+
+    ablated = []
+    hook = model.module.transformer.h[1].attn.c_attn.register_forward_hook(lambda *args: ablated.append(args[-1]))
+    for pair in task:
+        slow.plain_logits(model, pair.corrupted)
+    hook.remove()
+    moved = attention(lambda *args: args[-1] + 1e-7 * (args[-1] - ablated.pop(0)))
+    heads = np.abs(moved - attention(lambda *_: None)).sum() / 1e-7
+    assert ranking.node_scores["m1"] == pytest.approx(effects / np.hypot(effects, heads), rel=1e-4)

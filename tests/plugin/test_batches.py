@@ -1,0 +1,114 @@
+"""Precision, memory budgets and the activation cache."""
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import circuit_plugin as cp
+from circuit_plugin import InputError
+from circuit_plugin.plugin.budget import Batcher
+
+import slow
+import tiny
+
+
+def test_an_overflow_stops_the_run_and_names_the_pair():
+    module, tokenizer = tiny.module("llama", torch.float16), tiny.tokenizer()
+    model = cp.load(module, tokenizer=tokenizer)
+    module.model.embed_tokens.weight.data[tokenizer("!").input_ids] = torch.inf
+    rows = tiny.rows(4)
+    rows[2] = {**rows[2], **{side: rows[2][side].replace(" met", "! met") for side in ("clean", "corrupted")}}
+    task = cp.load_task(rows)
+    for run in (
+        lambda: cp.discover(model, task, "eap"),
+        lambda: cp.discover(model, task, "acdc"),
+        lambda: cp.discover(model, task, "edge-pruning"),
+        lambda: cp.evaluate(model, task, cp.Circuit.empty(model)),
+    ):
+        with pytest.raises(InputError, match="^Row 3 of the table gave a value that is not finite"):
+            run()
+
+
+def test_bfloat16_adds_up_in_float32():
+    model, rows = tiny.model("llama", torch.bfloat16), tiny.rows(4, mixed=False)
+    few = cp.discover(model, cp.load_task(rows), "eap")
+    many = cp.discover(model, cp.load_task(rows * 500), "eap", batch_size=4)
+    assert many.scores.dtype == np.float32
+    assert_allclose(many.scores, few.scores, rtol=1e-4, atol=1e-6)
+    assert np.corrcoef(few.scores, cp.discover(tiny.model("llama"), cp.load_task(rows), "eap").scores)[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_batches_keep_to_the_budget_and_cover_each_pair_once(seed):
+    rng = np.random.default_rng(seed)
+    examples = [{"clean": [0] * length} for length in rng.integers(1, 60, 50)]
+    batches = list(Batcher(100, lambda example: len(example["clean"]), None).map(examples, list, None))
+    assert sorted(index for indices, _ in batches for index in indices) == list(range(50))
+    assert all(sum(len(example["clean"]) for example in batch) <= 100 for _, batch in batches)
+
+
+def test_batches_shrink_when_memory_runs_out():
+    model, task, sizes = tiny.model(), tiny.task(16), []
+
+    def needing(most):
+        def metric(logits, target):
+            sizes.append(len(logits))
+            if len(logits) > most:
+                torch.empty(2**60, dtype=torch.uint8)
+            return (logits * target.answer).sum(-1)
+
+        return metric
+
+    expected = cp.discover(model, task, "eap", metric=needing(16)).scores
+    assert_allclose(cp.discover(model, task, "eap", metric=needing(3)).scores, expected, atol=1e-5)
+    assert sizes[:2] == [16, 16] and sizes[-1] <= 3
+    with pytest.raises(InputError, match="alone.*does not fit in memory"):
+        cp.discover(model, task, "eap", metric=needing(0))
+    sizes.clear()
+    cp.discover(model, task, "eap", metric=needing(16), memory=3e-4)
+    assert 1 < max(sizes) < 8
+
+
+@pytest.mark.parametrize("family", ["gpt2", "neox-parallel", "gemma2"])
+def test_the_cache_stands_in_for_the_models_runs(tmp_path, family, monkeypatch):
+    model, task = tiny.model(family), tiny.task()
+    cache = cp.record_activations(model, task, tmp_path, batch_size=3)
+    for method in ("eap", "eap-ig"):
+        assert_allclose(
+            cp.discover(model, task, method, activations=cache).scores,
+            cp.discover(model, task, method).scores,
+            atol=1e-5,
+        )
+    circuit = tiny.random_circuit(model.graph, 0.6, 0)
+    expected = cp.evaluate(model, task[2:], circuit)
+    for module in ("engine.ablation", "plugin.experiment"):
+        monkeypatch.setattr(f"circuit_plugin.{module}.record", None)
+    found = cp.evaluate(model, task[2:], circuit, activations=cp.Activations(tmp_path))
+    assert_allclose([found.pair_kl, found.pair_model_metric], [expected.pair_kl, expected.pair_model_metric], atol=1e-5)
+
+
+def test_the_cache_is_plain_parquet(tmp_path):
+    model = tiny.model()
+    cp.record_activations(model, tiny.task(2), tmp_path)
+    rows = [row for shard in tmp_path.glob("*.parquet") for row in pq.read_table(shard).to_pylist()]
+    assert len(rows) == 4
+    for row in rows:
+        stored = np.frombuffer(row["m1"], "<f4").reshape(len(row["tokens"]), -1)
+        assert_allclose(stored, slow.run(model, row["tokens"])[1]["m1"], atol=1e-5)
+
+
+def test_a_cache_that_does_not_match_is_never_used(tmp_path):
+    model, task, circuit = tiny.model(), tiny.task(), cp.Circuit.empty(tiny.model())
+    cache = cp.record_activations(model, task, tmp_path)
+    with pytest.raises(InputError, match="other weights"):
+        cp.evaluate(cp.load(tiny.module("gpt2", seed=1), tokenizer=model.tokenizer), task, circuit, activations=cache)
+    with pytest.raises(InputError, match="does not hold row 1"):
+        cp.evaluate(model, tiny.task(seed=1), circuit, activations=cache)
+    shard = next(tmp_path.glob("*.parquet"))
+    damaged = bytearray(shard.read_bytes())
+    damaged[500] ^= 1
+    shard.write_bytes(damaged)
+    with pytest.raises(InputError, match=shard.name):
+        cp.evaluate(model, task, circuit, activations=cache)
