@@ -29,6 +29,13 @@ def choose(kind: str, value: object, choices: Collection[str]) -> str:
     raise InputError(f"Unknown {kind} {value!r}.{hint} Choose from: {listing(choices, 24) or 'none'}.")
 
 
+def flag(name: str, value: object) -> bool:
+    """Return `value` if it is true or false. The text "false" would otherwise count as true."""
+    if not isinstance(value, bool):
+        raise InputError(f"{name} is {value!r}. Give true or false.")
+    return value
+
+
 def whole_number(name: str, value: object, least: int = 1) -> int:
     """Return `value` if it is a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:

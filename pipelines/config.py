@@ -29,6 +29,7 @@ class _File(BaseModel):
     methods: Entries = [DEFAULT_METHOD]
     edges: Annotated[int, Field(ge=1)] | None = None
     seed: Annotated[int, Field(ge=0)] = 0
+    split_by: str | None = None
     schedule: str | None = None
 
 
@@ -50,6 +51,7 @@ class Audit:
     methods: dict[str, Entry]
     edges: int | None
     seed: int
+    split_by: str | None
     schedule: str | None
 
     @classmethod
@@ -75,6 +77,7 @@ class Audit:
             _keyed((choose("method", method.source, METHODS), method) for method in methods),
             file.edges,
             file.seed,
+            file.split_by,
             file.schedule,
         )
 

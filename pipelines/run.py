@@ -17,7 +17,7 @@ from .steps import Partition, load_task
 def run_audit(audit: Audit) -> Iterator[tuple[Partition, str | None]]:
     """Yield each partition when it is done, with the reason if it failed. One failure stops no other."""
     for entry in audit.tasks.values():
-        load_task(audit, entry).split(seed=audit.seed)
+        load_task(audit, entry).split(seed=audit.seed, by=audit.split_by)
     for method in audit.methods.values():
         method_options(method.source, method.options)
     try:

@@ -55,7 +55,7 @@ class Partition:
         from circuit_plugin.plugin.experiment import Experiment
 
         checked = Experiment(self.model, load_task(self.audit, self.audit.tasks[self.task]))
-        train, test = checked.usable_task().split(seed=self.audit.seed)
+        train, test = checked.usable_task().split(seed=self.audit.seed, by=self.audit.split_by)
         for part, pairs in [("train", train), ("test", test)]:
             save_prompts(pairs, self.folder / "prompts" / f"{part}.json")
         return {"train pairs": len(train), "test pairs": len(test), "skipped rows": len(checked.encoded.unusable)}

@@ -61,7 +61,7 @@ def discover(
         raise InputError(f"faithfulness is {faithfulness}. Give a share above 0 and at most 1, such as 0.85.")
     whole, others = o.task_of(given), [each.split(seed=seed) for each in o.unrelated_of(given)]
     options = _method_options(given) | aimed_at(method, edges)
-    if others:
+    if others and "unrelated" in method_options(method):
         options["unrelated"] = [train for train, _ in others]
     method_options(method, options)
     make_folder(out)
@@ -76,6 +76,8 @@ def discover(
     train, test = usable.split(seed=seed, by=split_by)
     if faithfulness is not None:
         train, validation = train.split(0.25, seed, split_by)
+        if cp.evaluate(loaded, validation, cp.Circuit.empty(loaded), memory=memory).faithfulness is None:
+            raise InputError(f"The model lacks the behaviour on {whole.name}. Choose a size with --edges instead.")
     options = {"granularity": granularity, "positions": positions, "memory": memory, "seed": seed, **options}
     ranking = cp.discover(loaded, train[:train_pairs], method, resume=out, **options)
     ranking.save(out / "ranking.parquet")
@@ -101,6 +103,8 @@ def _method_options(given: dict[str, Any]) -> dict[str, Any]:
         if path := given[name]:
             options[name] = (Circuit if path.suffix.lower() == ".json" else Ranking).load(path)
     for name, text in o.assignments("--set", given["other"]).items():
+        if name in ("resume", "activations"):
+            raise InputError(f"{name} cannot be set here: a run resumes from --out, and only audits cache activations.")
         if name in given:
             raise InputError(f"{name} has an option of its own. Use --{name.replace('_', '-')}.")
         try:

@@ -57,11 +57,15 @@ def print_result(result: dict[str, Any], circuit: Circuit, pairs: str) -> None:
         facts[f"  on {other['task']}"] = _faithfulness(other["faithfulness"])
     if skipped := task["skipped_rows"]:
         facts["Skipped"] = f"{len(skipped):,} unusable rows: {listing(skipped, 100)}"
-    facts["Notes"] = "\n".join(task["notes"])
+    facts["Notes"] = "\n".join([*task["notes"], *result["differences"]])
     if len(searches := found.get("searches", [])) > 1:
         line = "tau {tau:g}, {order} order: {edges:,} edges, loss {loss:.3f}, overlap {overlap_with_first:.2f}"
         facts["Searches"] = "\n".join(line.format(**search) for search in searches)
     print_facts({name: text for name, text in facts.items() if text})
+    for sample in result["top_tokens"][:1]:
+        out.print(f"\nLikeliest tokens after {sample['prompt'][-100:]!r}", style="bold")
+        runs = {"model": "model", "circuit": "circuit", empty: "empty"}
+        print_facts({f"  {name}": listing(map(repr, sample[key])) for name, key in runs.items()})
     if not len(circuit):
         out.print("\nThe circuit is empty: none of its edges leads from the input to the logits. Ask for more.")
     elif circuit.scores is not None:

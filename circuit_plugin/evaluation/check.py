@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..engine.batch import Batch
-from ..errors import InputError
+from ..errors import InputError, choose
 from ..models.architecture import candidates
 from ..models.loading import has_weights, load_config, load_tokenizer, placement, weightless
 from ..plugin.budget import memory_available, token_bytes
 from ..plugin.cost import Cost, estimate
-from ..plugin.experiment import Experiment
+from ..plugin.experiment import Experiment, check_inputs
 from ..plugin.loading import load
 from ..tasks.encoding import Encoded, Example, encode
 from ..tasks.metrics import Metric, Target, find_metric
 from ..tasks.task import Task
 from ..tasks.tokens import show
 from .result import has_behaviour, mean_interval
+
+if TYPE_CHECKING:
+    from ..tasks.metrics import MetricFunction
 
 SHOWN_PAIRS = 3
 SCORED_PAIRS = 512
@@ -63,6 +66,8 @@ def check(
     task: Task,
     *,
     weights: bool = True,
+    metric: str | MetricFunction | None = None,
+    ablation: str | None = None,
     granularity: str = "qkv",
     positions: str | None = None,
     **load_options: Any,
@@ -72,8 +77,13 @@ def check(
     `model` is a loaded model, or a name to load with `load_options`. A model that has no weights or is too
     large for this machine, or any with `weights=False`, is judged from its config and tokenizer.
     """
+    by_name = isinstance(model, str | os.PathLike)
+    check_inputs(None if by_name else model, task)
+    for option in load_options:
+        choose("option", option, [*(check.__kwdefaults__ or ()), *(by_name and load.__kwdefaults__ or ())])
+    task = replace(task, metric=metric or task.metric, ablation=ablation or task.ablation)
     notes: list[str] = []
-    if isinstance(model, str | os.PathLike):
+    if by_name:
         name, revision = os.fspath(model), load_options.get("revision")
         module = weightless(load_config(name, revision))
         device, dtype = placement(load_options.get("device"), load_options.get("dtype"))
@@ -86,7 +96,7 @@ def check(
             notes.append("the weights are missing or too large to load here, so the behaviour was not measured")
         model = load(name, **load_options) if weights else None
     if model is None:
-        layouts = candidates(module)
+        layouts = [load_options["architecture"]] if load_options.get("architecture") else candidates(module)
         if not layouts:
             raise InputError(f"No known layout fits {name} ({type(module).__name__}). Describe it to `load`.")
         graph, tokenizer = layouts[0].graph(module.config), _tokenizer(name, revision, load_options, notes)

@@ -18,6 +18,7 @@ from ..graph import Circuit
 from ..plugin.budget import token_bytes
 from ..plugin.experiment import Experiment, task_list
 from ..tasks.metrics import KL
+from ..tasks.tokens import show
 from .result import Result
 
 if TYPE_CHECKING:
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 
     from ..plugin.model import Model
     from ..tasks.task import Task
+
+SHOWN_PAIRS = 3
+TOP_TOKENS = 3
 
 
 @overload
@@ -69,21 +73,27 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
     for circuit in circuits:
         experiment.check_edges(circuit.graph)
     plans = [Plan(net, circuit.graph.expand(circuit.kept), real) for circuit in circuits]
+    samples, top = experiment.examples[:SHOWN_PAIRS], dict[tuple[int, int], list[str]]()
 
     def work(batch: Batch) -> Float[Tensor, "run value pair"]:
         ablated = experiment.ablated(batch)
         model_logits = net.logits(experiment.clean_residual(batch, ablated))
 
-        def values(logits: Tensor) -> Tensor:
+        shown = [(pair, each["row"]) for pair, each in enumerate(batch.examples) if any(each is x for x in samples)]
+        first_rows = [int((batch.pair == pair).nonzero()[0]) for pair, _ in shown]
+
+        def values(logits: Tensor, run: int) -> Tensor:
+            for (_, row), best in zip(shown, logits[first_rows].topk(TOP_TOKENS).indices.tolist(), strict=True):
+                top[row, run] = show(experiment.model.tokenizer, best)
             return torch.stack([batch.score(each, logits, model_logits) for each in (metric, KL)])
 
-        runs = [values(model_logits), values(net.logits(ablated.inputs[-1]))]
+        runs = [values(model_logits, 0), values(net.logits(ablated.inputs[-1]), 1)]
         for circuit, plan in zip(circuits, plans, strict=True):
-            if len(circuit) == len(circuit.graph):
-                runs.append(runs[0])
-            else:
+            logits = model_logits
+            if len(circuit) < len(circuit.graph):
                 mask = torch.from_numpy(circuit.graph.expand(circuit.kept)).to(net.device, net.dtype)
-                runs.append(values(net.logits(patch(net, batch, ablated, plan, mask))))
+                logits = net.logits(patch(net, batch, ablated, plan, mask))
+            runs.append(values(logits, len(runs)))
         stacked = torch.stack(runs)
         experiment.refuse_non_finite(batch, stacked.isfinite().all(0).all(0))
         return stacked
@@ -93,11 +103,19 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
     with torch.no_grad():
         for indices, values in experiment.batches("Evaluating", work, per_token):
             table[:, :, indices] = values.cpu().numpy()
-    provenance = experiment.provenance()
-    return [
-        Result(circuit, metric.name, values[0], values[1], table[0, 0], table[1, 0], table[1, 1], provenance)
-        for circuit, values in zip(circuits, table[2:], strict=True)
-    ]
+    provenance, results = experiment.provenance(), []
+    for run, circuit in enumerate(circuits, 2):
+        predictions = [
+            {
+                "row": each["row"],
+                "prompt": experiment.model.tokenizer.decode(each["clean"][: each["positions"][0] + 1]),
+                **{name: top[each["row"], index] for name, index in [("model", 0), ("circuit", run), ("empty", 1)]},
+            }
+            for each in samples
+        ]
+        arrays = table[run, 0], table[run, 1], table[0, 0], table[1, 0], table[1, 1]
+        results.append(Result(circuit, metric.name, *arrays, predictions, provenance))
+    return results
 
 
 def _agreed(what: str, values: list[str | None]) -> str | None:

@@ -44,6 +44,8 @@ class Result:
     pair_model_metric: Float[np.ndarray, "pair"]
     pair_empty_metric: Float[np.ndarray, "pair"]
     pair_empty_kl: Float[np.ndarray, "pair"]
+    top_tokens: list[dict[str, Any]]
+    """For the first pairs: the likeliest tokens of the "model", the "circuit" and the "empty" circuit."""
     provenance: dict[str, Any]
     unrelated: tuple[Result, ...] = ()
     """The same circuit on each of the unrelated tasks that were given."""
@@ -87,6 +89,16 @@ class Result:
         """How many unusable rows were left out."""
         return len(self.provenance["task"]["skipped_rows"])
 
+    @property
+    def differences(self) -> list[str]:
+        """How this evaluation's set-up differs from the one that found the circuit."""
+        found, now = self.circuit.provenance, self.provenance
+        changed = [key for key in ("metric", "ablation", "bos", "chat") if found.get(key, now[key]) != now[key]]
+        notes = [f"found with {key} {found[key]!r}, evaluated with {now[key]!r}" for key in changed]
+        if "model" in found and found["model"]["weights"] != now["model"]["weights"]:
+            notes.append(f"found on other weights, those of {found['model']['name']}")
+        return notes
+
     def to_dict(self) -> dict[str, Any]:
         figures = ["metric", "kl", "faithfulness", "model_metric", "empty_metric", "empty_kl", "pairs", "skipped"]
         return {
@@ -95,6 +107,8 @@ class Result:
             "edges": len(self.circuit),
             "edges_asked": self.circuit.provenance.get("edges_asked"),
             "nodes": len(self.circuit.nodes),
+            "top_tokens": self.top_tokens,
+            "differences": self.differences,
             "unrelated": [
                 {"task": other.provenance["task"]["name"], **{name: getattr(other, name) for name in figures}}
                 for other in self.unrelated

@@ -132,4 +132,6 @@ class Circuit:
 
 
 def _graph_of(model: Any, granularity: str = "qkv") -> Graph:
+    if not isinstance(model, Graph) and not isinstance(getattr(model, "graph", None), Graph):
+        raise InputError(f"The model is a {type(model).__name__}. Pass it to `load` first.")
     return model if isinstance(model, Graph) else replace(model.graph, granularity=granularity)

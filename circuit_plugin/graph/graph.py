@@ -138,8 +138,10 @@ class Graph:
 
     def prune(self, kept: Bool[np.ndarray, "edge"], from_input: bool) -> Bool[np.ndarray, "edge"]:
         """Drop the edges that cannot affect the logits."""
-        ordered = self.positions == "token"
-        return self.vector(live_edges(self.table(kept), self.feeds, self.crosses, ordered, from_input))
+        table = self.table(kept)
+        if self.positions == "span":
+            table[:-1, :, -1] = False  # Only the last span's logits are scored.
+        return self.vector(live_edges(table, self.feeds, self.crosses, self.positions == "token", from_input))
 
     def names(self, edges: Int[np.ndarray, "n"]) -> list[str]:
         suffixes = [f"@{span}" for span in self.spans] or [""]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..engine.attribute import attribute
 from ..engine.batch import Batch
-from ..errors import InputError
+from ..errors import InputError, flag
 from ..graph import Ranking
 from ..plugin.budget import token_bytes
 from ..tasks.metrics import KL
@@ -34,7 +34,7 @@ def refuse_kl(method: str, metric: Metric) -> None:
 def attribution(experiment: Experiment, metric: Metric, path: list[float], per_pair: bool = False) -> Ranking:
     """Rank edges by their estimated effect. A node's score is the sum over the edges that leave it."""
     net, graph, count = experiment.net, experiment.graph, len(experiment.examples)
-    if per_pair and count * len(graph) > MAX_PAIR_SCORES:
+    if flag("per_pair", per_pair) and count * len(graph) > MAX_PAIR_SCORES:
         raise InputError(
             f"{count:,} pairs by {len(graph):,} edges is over {MAX_PAIR_SCORES:,} scores. Use fewer pairs."
         )

@@ -26,28 +26,29 @@ if TYPE_CHECKING:
     from ..tasks.task import Task
 
 H = dict(
-    pp=32,
+    pp=64,
     ps=3,
-    steps=560,
+    steps=400,
     pairs=4,
     cand=20,
-    lo=0.25,
-    hi=4.5,
+    lo=0.3,
+    hi=5.5,
     tau=0.5,
-    noise=0.0,
-    lr=0.1,
-    w=0.7,
+    lr=0.08,
+    w=0.6,
     init=0.5,
-    floor=0.06,
-    b1=0.7,
-    b2=0.99,
+    floor=0.1,
+    b1=0.5,
+    b2=0.97,
     hard=1,
     hard1=4,
-    act=2.5,
+    act=3,
     add=100,
     eps=1e-8,
     tau1=0.35,
     cap=0.5,
+    wd=0.0,
+    nlr=0.0,
 )
 
 
@@ -62,7 +63,14 @@ def learned(
     masks = EdgeMasks(job, H["pairs"], unrelated)
     pairs, metric = masks.pairs, job.experiment.metric
     theta = torch.tensor(H["init"] * np.log(start.scores[support] + 1e-12), dtype=torch.float64, requires_grad=True)
-    optimizer = torch.optim.Adam([theta], betas=(H["b1"], H["b2"]), eps=H["eps"])
+    base = theta.detach()
+    _, u, v = map(torch.from_numpy, graph.ends(np.flatnonzero(support)))
+    own, a, b = (torch.zeros(n, dtype=torch.float64, requires_grad=True) for n in (len(base), *graph.shape[1:]))
+    optimizer = torch.optim.AdamW(
+        [{"params": [own], "weight_decay": H["wd"]}, {"params": [a, b], "weight_decay": 0.0}],
+        betas=(H["b1"], H["b2"]),
+        eps=H["eps"],
+    )
 
     candidates = np.flatnonzero(support)
     now, ema = {}, [0.0] * 4
@@ -80,6 +88,8 @@ def learned(
 
     def step(number: int, generator: torch.Generator) -> None:
         optimizer.param_groups[0]["lr"] = H["lr"] * min(1, 2 * (1 - number / steps))
+        optimizer.param_groups[1]["lr"] = H["nlr"] * min(1, 2 * (1 - number / steps))
+        theta = base + own + a[u] + b[v]
         share = (number * 0.6180339887) % 1
         now["bin"] = int(share * 4)
         budget = min(size * H["lo"] * (H["hi"] / H["lo"]) ** share, len(theta) - 0.5)
@@ -93,10 +103,12 @@ def learned(
         hard = H["hard"] + (H["hard1"] - H["hard"]) * number / steps
         gradient, value = masks.backward(number, ((mask - 0.5) * (1 + hard) + 0.5).clamp(0, 1), loss)
         slope = mask * (1 - mask)
-        theta.grad = torch.zeros_like(theta)
-        theta.grad[active] = slope * (gradient - gradient @ slope / slope.sum()) / (value + H["floor"])
+        g = torch.zeros_like(theta)
+        g[active] = slope * (gradient - gradient @ slope / slope.sum()) / (value + H["floor"])
+        theta.backward(g)
 
     train(job, "Learning masks", optimizer, range(steps), step)
+    theta = base + own + a[u] + b[v]
     scores = np.zeros(len(graph), dtype=np.float32)
     scores[support] = (theta.detach() - theta.detach().min()).numpy()
     ranking = job.ranking(scores, [support, scores], "learned score", start)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
+from accelerate.utils import align_module_device, has_offloaded_params
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import find_adapter_config_file, is_peft_available, logging
 
@@ -146,12 +147,22 @@ def without_peft_wrapper(model: Any) -> Any:
     return model.get_base_model()
 
 
-def weights_digest(model: torch.nn.Module) -> str:
-    digest = xxhash.xxh3_128()
-    for name, weight in model.named_parameters():
-        digest.update(f"{name} {tuple(weight.shape)} {weight.dtype}".encode())
-        if not weight.is_meta:
-            digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+def weights_digest(model: Any) -> str:
+    """A digest of all that decides the model's outputs: its weights, its config and its adapters' switches."""
+    incidental = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
+    config = {key: value for key, value in model.config.to_diff_dict().items() if key not in incidental}
+    digest, seen = xxhash.xxh3_128(json.dumps(config, sort_keys=True, default=str).encode()), set()
+    for path, part in model.named_modules():
+        if hasattr(part, "adapter_layer_names"):
+            switches = part.disable_adapters, part.active_adapters, part.merged, getattr(part, "scaling", None)
+            digest.update(repr(switches).encode())
+        own = {name: id(weight) for name, weight in part.named_parameters(recurse=False) if id(weight) not in seen}
+        seen.update(own.values())
+        with align_module_device(part) if own and has_offloaded_params(part) else nullcontext():
+            for name in own:
+                weight = getattr(part, name).detach()
+                digest.update(f"{path}.{name} {tuple(weight.shape)} {weight.dtype}".encode())
+                digest.update(b"" if weight.is_meta else weight.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -34,6 +34,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def check_inputs(model: Model | None, task: Task) -> None:
+    if model is not None and not hasattr(type(model), "engine"):
+        raise InputError(f"The model is a {type(model).__name__}. Pass it to `load` first.")
+    if not isinstance(task, Task):
+        raise InputError(f"The task is a {type(task).__name__}. Pass it to `load_task` first.")
+
+
 def check_graph(model: Model, graph: Graph) -> None:
     if graph.finest != model.graph:
         raise InputError(f"These edges are for {graph}, but {model.name} has {model.graph}. Use their model.")
@@ -58,10 +65,7 @@ class Experiment:
         memory: float | None = None,
         activations: Activations | None = None,
     ) -> None:
-        if not hasattr(type(model), "engine"):
-            raise InputError(f"The model is a {type(model).__name__}. Pass it to `load` first.")
-        if not isinstance(task, Task):
-            raise InputError(f"The task is a {type(task).__name__}. Pass it to `load_task` first.")
+        check_inputs(model, task)
         if memory is not None and not (isinstance(memory, int | float) and memory > 0):
             raise InputError(f"memory is {memory!r}. Give a batch's working memory in gigabytes.")
         self.model, self.config, self.memory, self.activations = model, model.module.config, memory, activations
@@ -74,14 +78,20 @@ class Experiment:
         self.graph = replace(model.graph, granularity=granularity, positions=positions, spans=self.encoded.spans)
         self.identity = model.identity()
         if activations is not None:
+            if not hasattr(activations, "corrupted_run"):
+                raise InputError(f"activations is {activations!r}. Give Activations(folder).")
             activations.check(self)
         self._means: Means | None = None
 
     def sibling(self, task: Task) -> Experiment:
-        """Another task on the same model and graph. It shares this experiment's `net`."""
+        """Another task on the same model, graph and `net` and, unless it names or needs another, ablation."""
         if self.graph.positions:
             raise InputError("Positions do not carry over to other tasks. Leave out positions or unrelated.")
-        other = Experiment(self.model, task, None, None, self.graph.granularity, None, self.batch_size, self.memory)
+        paired = isinstance(task, Task) and task.default_ablation == "corrupted"
+        ablation = getattr(task, "ablation", None) or (
+            self.ablation if paired or self.ablation != "corrupted" else None
+        )
+        other = Experiment(self.model, task, None, ablation, self.graph.granularity, None, self.batch_size, self.memory)
         other.net = self.net
         return other
 

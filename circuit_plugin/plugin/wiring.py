@@ -131,10 +131,17 @@ class Wiring:
         inputs = torch.stack(
             [x + self.inputs[r].change if r in self.inputs else x for r, x in zip(changed, inputs, strict=True)]
         )
-        if layer is None or not attention:
-            consumer = (norm, "output") if layer is None else (layer.mlp_parts[0], "input")
-            difference = norm(inputs[0]) - norm(residual)
-            start(lambda: _add(*consumer, lambda: difference), self.user, first=True)
+        normed = norm(residual)
+        if layer is None or norm is not layer.attention_norm:
+            start(lambda: _add(norm, "output", lambda: norm(inputs[0]) - normed), self.user, first=True)
+            return
+        if not torch.allclose(norm.output, normed, rtol=1e-2, atol=1e-4, equal_nan=True):
+            raise InputError(
+                f"{norm.path}'s output was edited, but the receivers behind it now each have their own input. "
+                "Edit its input, the projections' outputs, or `model.receiver(...).input` instead."
+            )
+        if not attention:
+            start(lambda: _add(layer.mlp_parts[0], "input", lambda: norm(inputs[0]) - normed), self.user, first=True)
             return
         units = [receiver - first for receiver in changed]
         new, old = (layer.project_each(x.flatten(1, 2), units) for x in (inputs, residual.expand_as(inputs)))

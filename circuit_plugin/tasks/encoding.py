@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypedDict
 
 from ..errors import InputError, choose, listing
-from .metrics import METRICS, Metric
+from .metrics import KL, METRICS, Metric
 from .task import Messages, Pair, Task
 from .tokens import continuation, encode_text, needs_space, show
 
 MAX_PROMPT_TOKENS = 4096
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
 
 
 class Example(TypedDict):
@@ -79,18 +81,20 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
     repeats = len(task) - len({(pair.clean, pair.corrupted, pair.answer, pair.wrong_answer) for pair in task})
     if repeats:
         result.notes.append(f"{repeats:,} rows repeat an earlier one, and count again")
+    if hidden := [pair.row for pair in task if _INVISIBLE.search(f"{pair.clean} {pair.corrupted}")]:
+        result.notes.append(f"no-break spaces or control characters are tokenised as typed in row {listing(hidden)}")
     if encoder.shortened:
         result.notes.append(f"{len(encoder.shortened):,} rows have answers of several tokens, scored on the first")
     return result
 
 
 def _span_names(task: Task) -> tuple[str, ...]:
-    named = list(dict.fromkeys(name for pair in task for name, _, _ in pair.spans))
+    named = task.spans
     if not named:
         raise InputError(f"{task.name} names no spans. Add `span:NAME` columns, or use positions by 'token'.")
     if {"start", "last"} & set(named):
         raise InputError("The span names 'start' and 'last' are given to every task. Choose others.")
-    return ("start", *(span for name in sorted(named) for span in (name, f"after {name}")), "last")
+    return ("start", *(span for name in named for span in (name, f"after {name}")), "last")
 
 
 def _number_positions(result: Encoded, task: Task) -> None:
@@ -140,7 +144,7 @@ class _Encoder:
                 raise _UnusableError(f"it has no `{role}`")
         text = self._render(pair.clean)
         # A space that ends the prompt belongs to the answer's first token.
-        trim = text.endswith(" ") and any(isinstance(answer, str) for answer in pair.answer)
+        trim = text.endswith(" ") and any(isinstance(a, str) or self.text_of(a)[:1] == " " for a in pair.answer)
         lead, answers, wrong = self._answers(pair, text, trim)
         prompt = self._tokens(text[:-1] if trim else text)
         forced = lead + [tokens[0] for tokens in answers[:-1]]
@@ -206,8 +210,8 @@ class _Encoder:
         if not pair.answer:
             return [], [[]], [[]]
         exact = self.task.exact_answers or pair.continuation is not None
-        # Tokens do not reach back past a space, so the prompt's last word is context enough.
-        ending = text[max(0, text.rstrip().rfind(" ")) :][-40:]
+        # Tokens do not reach back past a space, so the prompt's last two words are context enough.
+        ending = text[len(text.rstrip().rsplit(" ", 2)[0]) * (text.count(" ") > 2) :][-60:]
         if len(pair.answer) == 1 and (not pair.wrong_answer or self.metric is METRICS["log_prob"]):
             lead, ids = self._split_lead(self.answer_tokens(pair.answer[0], ending, trim, exact))
             return lead, [[token] for token in ids], [[] for _ in ids]
@@ -231,7 +235,7 @@ class _Encoder:
         if any(lead != members[0][0] for lead, _ in members):
             raise _UnusableError("only some of its answers start with a bare space token")
         right, wrong = (list(dict.fromkeys(ids[0] for _, ids in each)) for each in sets)
-        if shared := set(right) & set(wrong):
+        if self.metric is not KL and (shared := set(right) & set(wrong)):
             raise _UnusableError(
                 f"an answer and a wrong answer both start with {self.text_of(min(shared))!r}; "
                 "move what they share into the prompts, or use the metric 'log_prob'"
@@ -264,6 +268,8 @@ class _Encoder:
         labels, gap = ["start"] * (length - len(offsets)), "start"
         for start, end in offsets:
             inside = [name for name, first, last in pair.spans if start < last + shift and end > first + shift]
+            if len(set(inside)) > 1:
+                raise _UnusableError(f"the spans {listing(inside)} share a token; a token can be in only one")
             labels.append(inside[0] if inside else gap)
             gap = f"after {inside[0]}" if inside else gap
         return [names.index(label) for label in labels] + [names.index(gap)] * self.limit

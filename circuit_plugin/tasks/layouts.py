@@ -35,6 +35,7 @@ COLUMNS = {
     "spans": ["spans"],
 }
 MAPPABLE = [*COLUMNS, "answer_id", "wrong_answer_id"]
+_IDS = ("_idx", "_id", "_ids")
 _PREDICT = re.compile(r"(.*?)<predict>(.+?)</predict>(.*)", re.DOTALL)
 _YEARS = re.compile(r"(?<!\d)\d\d(\d\d)\D+\d\d$")
 _TWO_DIGITS = tuple(f"{year:02}" for year in range(100))
@@ -53,11 +54,11 @@ def to_task(name: str, records: Records, columns: Mapping[str, str], folder: Pat
         raise InputError(f"{name} has no rows. Give it one for each pair of prompts.")
     present = list(dict.fromkeys(key for _, cells in rows for key in cells))
     roles = {role: next((key for key in keys if key in present), None) for role, keys in COLUMNS.items()}
-    ids = {role for role, key in roles.items() if key and key.endswith(("_idx", "_id"))}
+    ids = {role for role, key in roles.items() if key and key.endswith(_IDS)}
     for given, column in columns.items():
         role, key = choose("column role", given, MAPPABLE).removesuffix("_id"), column_key(column)
         roles[role] = choose("column", f"{key}.prompt" if f"{key}.prompt" in present else key, present)
-        ids = ids | {role} if given.endswith("_id") or key.endswith("_idx") else ids - {role}
+        ids = ids | {role} if given.endswith("_id") or key.endswith(_IDS) else ids - {role}
     if roles["clean"] is None:
         raise InputError(_missing("clean", name, present, ""))
 
@@ -110,6 +111,8 @@ def _pair(row: int, cells: dict[str, Any], roles: Mapping[str, str | None], ids:
     split = labels["split"] and ("train" if labels["split"].lower().startswith("train") else labels["split"])
     pair = Pair("", row=row, split=split, template=labels["template"])
     try:
+        if roles["clean"] == "context" and isinstance(value["clean"], list):  # feature-circuits lists its tokens
+            value["clean"] = "".join(value["clean"])
         pair = replace(pair, clean=_prompt(value["clean"]) or "", corrupted=_prompt(value["corrupted"]))
         if not pair.clean:
             raise ValueError("the clean prompt is empty")
@@ -125,9 +128,9 @@ def _pair(row: int, cells: dict[str, Any], roles: Mapping[str, str | None], ids:
 
 
 def _prompt(value: Any) -> str | Messages | None:
-    if isinstance(value, list) and all(isinstance(part, str) for part in value):
-        return "".join(value)
-    if isinstance(value, list):
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{\s*.(role|content).\s*:", value):
+        value = _literal(value)
+    if isinstance(value, list | tuple):
         if not all(isinstance(part, Mapping) and {"role", "content"} <= set(part) for part in value):
             raise ValueError("a prompt must be text, or a list of messages with `role` and `content`")
         return tuple((str(message["role"]), str(message["content"])) for message in value)
@@ -151,6 +154,8 @@ def _literal(value: Any) -> Any:
 
 def _answers(value: Any, ids: bool) -> tuple[str | int, ...]:
     value = _literal(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*\[.+,.+\]\s*", value):
+        raise ValueError(f"the answer {value!r} looks like a list; put quotes round each of its members")
     members = [] if value is None else value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(member, str | Real) for member in members):
         raise ValueError(f"the answer {value!r} is neither text nor a list of texts")

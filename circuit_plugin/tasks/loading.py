@@ -56,6 +56,8 @@ def load_task(
     """
     for name in unknown:
         choose("option", name, list(load_task.__kwdefaults__ or ()))
+    if not isinstance(columns, Mapping | None):
+        raise InputError(f"columns is {columns!r}. Give a mapping, such as {{'clean': 'sentence'}}.")
     path = _find(source) if isinstance(source, str | os.PathLike) else None
     if path is not None and path.suffix.lower() == ".toml":
         if columns:

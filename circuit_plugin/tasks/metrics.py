@@ -6,6 +6,7 @@ better, except for KL. Metrics travel to servers with the engine, and keep to th
 
 from __future__ import annotations
 
+from inspect import signature
 from typing import TYPE_CHECKING
 
 import torch
@@ -96,5 +97,9 @@ METRICS = {
 def find_metric(metric: str | MetricFunction) -> Metric:
     """A built-in metric by name, or the user's own function."""
     if callable(metric):
+        try:
+            signature(metric).bind("logits", "target")
+        except (TypeError, ValueError):
+            raise InputError(f"The metric {metric!r} must take two arguments: logits and target.") from None
         return next((known for known in METRICS.values() if known.function is metric), Metric(metric))
     return METRICS[choose("metric", metric, METRICS)]

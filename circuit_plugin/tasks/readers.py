@@ -33,7 +33,7 @@ def read_file(path: Path, is_prompt: IsPrompt) -> Records:
         text = path.read_text(encoding="utf-8-sig")
         if not text.strip():
             raise InputError("it is empty. Give it a row for each pair of prompts.")
-        return _read_json(text) if kind in (".json", ".jsonl") else _read_delimited(text, is_prompt)
+        return _read_json(text, is_prompt) if kind in (".json", ".jsonl") else _read_delimited(text, is_prompt)
     except UnicodeDecodeError as error:
         raise InputError(f"Cannot read {path}: byte {error.start:,} is not UTF-8. Save it as UTF-8.") from error
     except (OSError, ValueError, RecursionError) as error:
@@ -72,7 +72,7 @@ def _read_parquet(path: Path) -> Records:
     return _checked(enumerate((record for batch in batches for record in batch.to_pylist()), 1))
 
 
-def _read_json(text: str) -> Records:
+def _read_json(text: str, is_prompt: IsPrompt) -> Records:
     """One document, or a stream of records that may each span several lines."""
     decoder, gap = json.JSONDecoder(), re.compile(r"\s*")
     values, line, counted, end = [], 1, 0, 0
@@ -88,7 +88,15 @@ def _read_json(text: str) -> Records:
         if isinstance(document, dict) and isinstance(document.get("prompts"), list):  # auto-circuit
             document = document["prompts"]
         elif isinstance(document, dict) and all(isinstance(value, dict) for value in document.values()):
-            document = list(document.values())  # feature-circuits' clusters, keyed by id
+            if any(map(is_prompt, document)):  # pandas' default: each column, keyed by row
+                rows = dict.fromkeys(row for column in document.values() for row in column)
+                document = [{name: column.get(row) for name, column in document.items()} for row in rows]
+            else:  # feature-circuits' clusters, keyed by id
+                document = list(document.values())
+        elif isinstance(document, dict) and all(isinstance(value, list) for value in document.values()):
+            if len({len(value) for value in document.values()}) > 1:
+                raise InputError("it holds columns of different lengths. Give one record for each pair.")
+            document = [dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)]
         if isinstance(document, list):
             return _checked(enumerate(document, 1))
     return _checked(values)
@@ -106,10 +114,14 @@ def _read_delimited(text: str, is_prompt: IsPrompt) -> Records:
     rest = io.StringIO(text)
     for _ in range(header_line - 1):
         rest.readline()
-    header = [name.strip() for name in next(csv.reader([rest.readline()], delimiter=separator))]
+    first = rest.readline()
+    # Spaces are part of a cell, unless the header shows that one was typed after every separator.
+    spaced = separator in first and first.count(separator) == first.count(separator + " ")
+    dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced}
+    header = [name.strip() for name in next(csv.reader([first], **dialect))]
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise InputError(f"the header has {listing(repeated)} twice. Rename or remove one.")
-    return _checked(_rows(rest.read(), separator, header, header_line))
+    return _checked(_rows(rest.read(), dialect, header, header_line))
 
 
 def _find_header(text: str, separator: str, is_prompt: IsPrompt) -> tuple[int, int, str] | None:
@@ -122,8 +134,10 @@ def _find_header(text: str, separator: str, is_prompt: IsPrompt) -> tuple[int, i
     return best
 
 
-def _rows(body: str, separator: str, header: list[str], header_line: int) -> Iterable[tuple[int, dict[str, str]]]:
-    reader = csv.reader(io.StringIO(body), delimiter=separator, strict=True)
+def _rows(
+    body: str, dialect: dict[str, Any], header: list[str], header_line: int
+) -> Iterable[tuple[int, dict[str, str]]]:
+    reader = csv.reader(io.StringIO(body), strict=True, **dialect)
     line = header_line + 1
     named = max(index for index, name in enumerate(header) if name) + 1
     try:
@@ -132,7 +146,7 @@ def _rows(body: str, separator: str, header: list[str], header_line: int) -> Ite
                 if any(cell.strip() for cell in cells[named:]):
                     raise InputError(
                         f"line {line} has more cells than the header has names. "
-                        f"Put double quotes round any cell that holds {separator!r}."
+                        f"Put double quotes round any cell that holds {dialect['delimiter']!r}."
                     )
                 yield line, dict(zip(header, [*cells, *[""] * len(header)], strict=False))
             line = header_line + reader.line_num + 1

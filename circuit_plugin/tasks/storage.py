@@ -22,7 +22,7 @@ def load_prompts(path: PathLike) -> Task:
         check_format("prompts", stored)
         task = stored["task"]
         pairs = tuple(Pair(**{name: _frozen(value) for name, value in pair.items()}) for pair in task["pairs"])
-        return Task(**{**task, "pairs": pairs, "notes": tuple(task["notes"])})
+        return Task(**{**{name: _frozen(value) for name, value in task.items()}, "pairs": pairs})
 
 
 def _frozen(value: Any) -> Any:

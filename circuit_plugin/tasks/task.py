@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import InputError, choose, whole_number
+from ..errors import InputError, choose, flag, whole_number
 
 if TYPE_CHECKING:
     from .metrics import MetricFunction
@@ -55,6 +55,8 @@ class Task:
     """Never put a space between a prompt and its answer."""
     single_token_sets: bool = False
     """Leave answers of several tokens out of their sets."""
+    spans: tuple[str, ...] = ()
+    """The span names of the whole task, which its parts keep so that their graphs agree."""
     notes: tuple[str, ...] = ()
     origin: dict[str, Any] = field(default_factory=dict, compare=False)
     """How the pairs were generated and split, for provenance."""
@@ -64,6 +66,10 @@ class Task:
     def __post_init__(self) -> None:
         if self.ablation is not None:
             choose("ablation", self.ablation, ABLATIONS)
+        for name in ("bos", "chat", "skip_unusable", "exact_answers"):
+            flag(name, getattr(self, name))
+        if not self.spans:
+            object.__setattr__(self, "spans", tuple(sorted({span[0] for pair in self.pairs for span in pair.spans})))
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -107,7 +113,7 @@ class Task:
         def part(held_out: bool) -> Task:
             def select(task: Task) -> list[Pair]:
                 flags = _held_out(task.pairs, test, seed, by)
-                return [pair for pair, flag in zip(task.pairs, flags, strict=True) if flag == held_out]
+                return [pair for pair, held in zip(task.pairs, flags, strict=True) if held == held_out]
 
             step = {"part": "test" if held_out else "train", "test": test, "seed": seed, "by": by}
             origin = {**self.origin, "splits": [*self.origin.get("splits", []), step]}
@@ -160,11 +166,13 @@ def _groups(pairs: Sequence[Pair], by: str) -> np.ndarray:
 
 def _follow_column(pairs: Sequence[Pair]) -> list[bool]:
     flags = [pair.split not in ("train", None) for pair in pairs]
-    trained = {pair.clean for pair, flag in zip(pairs, flags, strict=True) if not flag}
-    for pair, flag in zip(pairs, flags, strict=True):
-        if flag and pair.clean in trained:
+    trained = {
+        text for pair, held in zip(pairs, flags, strict=True) if not held for text in (pair.clean, pair.corrupted)
+    }
+    for pair, held in zip(pairs, flags, strict=True):
+        if held and trained & {pair.clean, pair.corrupted} - {None}:
             raise InputError(
-                f"Row {pair.row} is marked {pair.split!r}, but its prompt is also a training prompt. "
-                "Remove one of them, or split by 'prompt'."
+                f"Row {pair.row} is marked {pair.split!r}, but shares a prompt with a training row. "
+                "Remove one of them, or split by 'prompt' or 'clean'."
             )
     return flags

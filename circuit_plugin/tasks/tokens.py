@@ -8,16 +8,23 @@ from typing import Any
 # A prompt that ends like this is followed by a space: a word of a script that uses spaces, closing
 # punctuation, or a symbol that itself stands after a space, as in "3 + 4 =".
 _BEFORE_SPACE = re.compile(r"""([^\W\u0e00-\u0eff\u2e80-\u9fff]|[.,:;!?)\]%]|\S["'”’]| [=+*/<>→-]+)\Z""")
-_INSIDE_NUMBER = re.compile(r"\d[.,]?\Z")
+_NEW_WORD = re.compile(r"""[-−+$€£¥#@"“(\[]?\w""")
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
+def continues_number(prompt: str, digits: str) -> bool:
+    """As in "the year 17" + "52", "3." + "14" and "1," + "000", but not in "1 2 3" + "4" or "1, 2," + "3"."""
+    if re.search(r"\d,? +\d+,?\Z", prompt):
+        return False
+    return bool(re.search(r"\d\.?\Z", prompt) or (re.search(r"\d,\Z", prompt) and re.match(r"\d{3}\b", digits)))
+
+
 def needs_space(prompt: str, answer: str) -> bool:
     """Whether `answer`, written without a leading space, is a new word after `prompt`."""
-    if not answer[:1].isalnum() or (answer[0].isdigit() and _INSIDE_NUMBER.search(prompt[-2:])):
+    if not _NEW_WORD.match(answer) or (answer[0].isdigit() and continues_number(prompt, answer)):
         return False
     return bool(_BEFORE_SPACE.search(prompt[-8:]))
 

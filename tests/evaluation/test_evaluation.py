@@ -21,6 +21,19 @@ def test_faithfulness_is_a_ratio_of_means():
     assert cp.evaluate(model, task, circuits[0], metric="kl").faithfulness == pytest.approx(0, abs=1e-5)
 
 
+def test_the_likeliest_tokens_and_a_changed_set_up_are_shown():
+    model, task = planted.model(0), planted.task(8, 0)
+    circuit = cp.discover(model, task, "eap", metric="log_prob").top(4)
+    result = cp.evaluate(model, task, circuit, batch_size=2)
+    for sample, pair in zip(result.top_tokens, task[:3], strict=True):
+        assert sample["prompt"] == "<s>" + pair.clean
+        assert [sample[run][0] for run in ("model", "circuit", "empty")] == [*pair.answer * 2, *pair.wrong_answer]
+    assert result.differences == ["found with metric 'log_prob', evaluated with 'logit_diff'"]
+    assert "other weights" in cp.evaluate(planted.model(1), task, circuit).differences[-1]
+    twice = cp.evaluate(model, task, circuit, ablation="zero", unrelated=[task])
+    assert twice.unrelated[0].metric == twice.metric
+
+
 def test_there_is_no_faithfulness_without_the_behaviour():
     model = tiny.model()
     assert cp.evaluate(model, tiny.task(40), cp.Circuit.full(model)).faithfulness is None
@@ -50,12 +63,14 @@ def test_the_smallest_circuit_is_the_planted_one():
     assert set(circuit.edges) == planted.EDGES and circuit.provenance["edges_asked"] == 4
 
 
-def test_unrelated_tasks_are_penalised_and_reported():
+def test_unrelated_tasks_are_penalised_and_reported(monkeypatch):
+    # The two tasks are alike here, so the penalty has to outweigh the task itself to show.
+    monkeypatch.setattr("circuit_plugin.methods.training.UNRELATED_WEIGHT", 30)
     model, (task, other) = tiny.model(), (tiny.task(8, seed, metric="kl") for seed in (0, 1))
     found = [cp.discover(model, task, edges=40, effort=0.3, unrelated=against).circuit for against in ([], [other])]
     plain, specific = cp.evaluate(model, task, found, unrelated=[other])
     assert specific.unrelated[0].kl == pytest.approx(cp.evaluate(model, other, found[1]).kl)
-    assert abs(specific.unrelated[0].faithfulness) < plain.unrelated[0].faithfulness
+    assert abs(specific.unrelated[0].faithfulness) < 0.5 * plain.unrelated[0].faithfulness
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -97,6 +112,9 @@ def test_check_reports_rows_behaviour_and_the_true_cache_size(tmp_path):
     assert (found.present, found.clean_accuracy, found.ablated_accuracy) == (True, 1, 0)
     assert found.gap_interval[0] < result.model_metric - result.empty_metric < found.gap_interval[1]
     assert report.cost.cache_bytes == pytest.approx(cp.record_activations(model, task, tmp_path).nbytes, rel=0.1)
+    assert cp.check(model, task, metric="kl").behaviour.metric_name == "kl"
+    with pytest.raises(InputError, match="Unknown option 'dtype'"):
+        cp.check(model, task, dtype="float32")
     assert not cp.check(tiny.model(), tiny.task(40)).behaviour.present
 
 

@@ -68,6 +68,17 @@ def test_an_unmerged_adapter_with_added_tokens_equals_the_merged_model(tmp_path)
     assert abs(scores(merged) - scores(tiny.model("llama"))).max() > 0.01
 
 
+def test_the_digest_tells_adapters_and_configs_apart():
+    adapted = peft.get_peft_model(tiny.module("llama"), peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    model = cp.load(adapted, tokenizer=tiny.tokenizer())
+    on = model.identity()["weights"]
+    with adapted.disable_adapter():
+        assert model.identity()["weights"] != on
+    assert model.identity()["weights"] == on
+    other = cp.load(tiny.module("llama", rms_norm_eps=0.1), tokenizer=tiny.tokenizer())
+    assert other.identity()["weights"] != tiny.model("llama").identity()["weights"]
+
+
 def test_a_model_spread_by_accelerate(tmp_path):
     places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.layers.0": "cpu"}
     places |= {"model.layers.1": "disk", "model.norm": "disk", "lm_head": "disk"}
@@ -76,6 +87,7 @@ def test_a_model_spread_by_accelerate(tmp_path):
     )
     model, circuit = cp.load(module), tiny.random_circuit(tiny.model("llama").graph, 0.6, 0)
     assert module.model.layers[1].self_attn.q_proj.weight.is_meta
+    assert model.identity()["weights"] == cp.load(tmp_path).identity()["weights"]
     assert_allclose(scores(model), scores(tiny.model("llama")), atol=2e-5)
     expected = cp.evaluate(tiny.model("llama"), tiny.task(), circuit).kl
     assert cp.evaluate(model, tiny.task(), circuit).kl == pytest.approx(expected, abs=1e-5)

@@ -77,6 +77,23 @@ def test_a_circuit_composes_with_native_edits():
     assert_close([found[0], by_name[0]], [expected, expected], atol=1e-4, rtol=0)
 
 
+def test_an_edit_to_a_norms_output_composes_or_is_refused():
+    model = tiny.model()
+    baseline, into_mlp = model.baseline(OTHER), cp.Circuit.from_edges(model, ["input->m0", "a0.h1->m0"])
+    with model.trace(PROMPT):
+        model.transformer.h[0].ln_2.output[:] = 0
+        alone = model.output.logits.save()
+    with model.trace(PROMPT):
+        model.knock_out(into_mlp, baseline)
+        model.transformer.h[0].ln_2.output[:] = 0
+        both = model.output.logits.save()
+    assert_close(both, alone, atol=1e-5, rtol=0)
+    with pytest.raises(InputError, match="ln_1's output was edited"):  # noqa: SIM117
+        with model.trace(PROMPT):
+            model.knock_out(into_mlp, baseline)
+            model.transformer.h[0].ln_1.output[:] = 0
+
+
 @some_families
 def test_reading_gives_each_output_and_changes_nothing(family):
     model = tiny.model(family)

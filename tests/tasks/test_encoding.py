@@ -60,6 +60,13 @@ def test_answers_are_tokenised_in_context(style, ending, answer):
     assert example["clean"][1:] + example["answers"][0] == tokenizer("When Mary met John Mary").input_ids
 
 
+def test_an_id_after_a_final_space_is_scored_like_its_text():
+    row = {"clean": "When Mary met ", "corrupted": "When Anna met "}
+    (token,) = tiny.tokenizer()(" John").input_ids
+    by_id = encoded([{**row, "target_id": token}], columns={"answer": "target_id"})
+    assert by_id.examples == encoded([{**row, "answer": "John"}]).examples
+
+
 def test_a_bare_space_piece_joins_the_prompt():
     tokenizer = tiny.tokenizer("pieces")
     (example,) = encoded([{**PAIR, "answer": "52", "wrong_answer": "61"}], tokenizer).examples
@@ -81,6 +88,12 @@ def test_a_bare_space_piece_joins_the_prompt():
         ("assistant\n", "Yes", False),
         ("東京は", "日本", False),
         ("the end", ".", False),
+        ("3 - 6 =", "-3", True),
+        ("It costs", "$5", True),
+        ("1, 2, 3,", "4", True),
+        ("1 2 3", "4", True),
+        ("about 1,", "000", False),
+        ("It is John", "'s", False),
     ],
 )
 def test_a_space_is_added_only_between_words(prompt, answer, expected):
@@ -107,6 +120,8 @@ def test_unequal_pairs_stop_the_run_even_when_their_padded_widths_agree():
         ({"wrong_answer": " Mary Anna"}, "both start with ' Mary'"),
         ({"clean": "Mary" + " a" * 70, "corrupted": "Anna" + " a" * 70}, "limit is 64"),
         ({"clean": "a" * 10**6}, "1,000,000 characters"),
+        ({"answer": "[Mary, Tom]"}, "looks like a list"),
+        ({"clean": ["When", "Mary"]}, "must be text"),
         ({"span:who": "Tom"}, "in the prompt 0 times"),
     ],
 )
@@ -173,6 +188,12 @@ def test_tagged_text_is_scored_by_kl_over_its_span():
     assert len(example["positions"]) == 3
 
 
+def test_invisible_characters_and_repeats_are_pointed_out():
+    pasted = {**PAIR, **{side: PAIR[side].replace(" met", "\xa0met") for side in ("clean", "corrupted")}}
+    repeats, invisible = encoded([PAIR, pasted, PAIR]).notes
+    assert repeats.startswith("1 rows repeat") and invisible.endswith("as typed in row 2")
+
+
 def test_defaults_follow_the_columns():
     assert cp.load_task([{"clean": "a", "corrupted": "b"}]).metric == "kl"
     assert cp.load_task([{"clean": "a", "answer": "b"}]).default_ablation == "mean"
@@ -187,6 +208,8 @@ def test_every_token_falls_in_one_span():
     result = encoded([row], positions="span")
     names = [result.spans[span] for span in result.examples[0]["spans"]]
     assert names == ["start", "start", "start", "who", "after who", "after who", "last"]
+    assert "share a token" in encoded([{**row, "span:both": "the Mary"}], positions="span").unusable[0][1]
+    assert cp.load_task([{**row, "span:verb": "met"}, row])[1:].spans == ("verb", "who")
     with pytest.raises(InputError, match="positions do not correspond"):
         encoded(tiny.rows(), positions="token")
     with pytest.raises(InputError, match="names no spans"):

@@ -51,6 +51,8 @@ SAVED = {
     "joined.csv": delimited(ROWS[:2]) + delimited(ROWS[2:]),
     "lines.jsonl": "\n\n".join(map(json.dumps, ROWS)),
     "spread.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "columns.json": json.dumps(pd.DataFrame(ROWS).to_dict("list")),
+    "pandas.json": pd.DataFrame(ROWS).to_json(),
     "list.json": "\ufeff" + json.dumps(ROWS),
 }
 
@@ -76,6 +78,11 @@ def test_tables_in_memory_and_parquet(tmp_path):
 def test_cells_stay_text(tmp_path):
     task = loaded(tmp_path, "a.csv", "clean,corrupted,answer,wrong_answer\nNone,NA,04, null\n")
     assert content(task) == [("None", "NA", ("04",), (" null",), ())]
+
+
+def test_a_space_typed_after_every_separator_is_not_part_of_the_cells(tmp_path):
+    task = loaded(tmp_path, "a.csv", 'clean, corrupted, answer\n"So, Ann", "So, Bob", " ran"\nAnn, Bob, ran\n')
+    assert [row[:3] for row in content(task)] == [("So, Ann", "So, Bob", (" ran",)), ("Ann", "Bob", ("ran",))]
 
 
 def test_columns_are_mapped_by_name(tmp_path):
@@ -209,4 +216,4 @@ def test_other_tools_layouts_load_as_they_are(tmp_path, layout):
 def test_a_list_in_a_cell_is_never_evaluated(tmp_path):
     marker = tmp_path / "ran"
     task = cp.load_task([{"clean": "a", "corrupted": "b", "answers_idx": f"[open({str(marker)!r}, 'w')]"}])
-    assert "is not a token id" in task[0].problem and not marker.exists()
+    assert "looks like a list" in task[0].problem and not marker.exists()

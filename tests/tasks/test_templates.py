@@ -77,7 +77,9 @@ def test_other_ways_to_split():
     with pytest.raises(InputError, match="split by 'clean'"):
         cp.load_task(rows).split()
     assert [len(part) for part in cp.load_task(rows).split(by="clean")] == [5, 5]
-    marked = [{**row, "split": "Train" if number < 7 else "validation"} for number, row in enumerate(rows)]
+    marked = [
+        {"clean": row["clean"], "split": "Train" if number < 7 else "validation"} for number, row in enumerate(rows)
+    ]
     assert [pair.clean for pair in cp.load_task(marked).split()[1]] == ["7", "8", "9"]
 
 
