@@ -42,7 +42,7 @@ def edge_pruning(
     # From a ranking, the best edges start on and the others stay off.
     support = job.candidates(start, keep=8 * size)
     masks = EdgeMasks(job, whole_number("pairs_per_step", pairs_per_step), unrelated)
-    masks.restrict(support)
+    masks.restrict(np.flatnonzero(support))
     sender = torch.from_numpy(graph.ends(np.flatnonzero(support))[1])
     edge_logits = torch.full((len(sender),), OPEN, requires_grad=True)
     node_logits = torch.full((len(graph.senders),), OPEN, requires_grad=True)
@@ -62,7 +62,7 @@ def edge_pruning(
         (mask @ gradient + multipliers[0] * miss + multipliers[1] * miss**2).backward()
         torch.nn.utils.clip_grad_norm_([edge_logits, node_logits, multipliers], 1.0)
 
-    train(job, "Pruning edges", optimizer, range(steps), step)
+    train(job, "Pruning edges", optimizer, steps, step)
     log_open = torch.nn.functional.logsigmoid
     scores = np.zeros(len(graph))
     scores[support] = (log_open(edge_logits.double()) + log_open(node_logits.double())[sender]).exp().detach().numpy()

@@ -40,6 +40,6 @@ def subnetwork_probing(job: Job, *, penalty: float = 2.0, steps: int = 300, pair
         open_share = torch.sigmoid(theta + 2 / 3 * math.log(11)).mean()
         ((drawn * gates.grad.to(drawn)).sum() + penalty * open_share).backward()
 
-    train(job, "Learning gates", torch.optim.Adam([theta], LEARNING_RATE), range(steps), step)
+    train(job, "Learning gates", torch.optim.Adam([theta], LEARNING_RATE), steps, step)
     ranking = induced_ranking(job, theta.detach().numpy())
     return replace(ranking, circuit=ranking.top(int((ranking.scores > 0).sum())))

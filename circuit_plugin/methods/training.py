@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,7 +23,7 @@ from ..progress import progress
 from ..tasks.metrics import KL
 
 if TYPE_CHECKING:
-    from jaxtyping import Bool, Float
+    from jaxtyping import Float, Int
 
     from ..engine.record import Run
     from ..plugin.experiment import Experiment
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 SCALE_PAIRS = 32
 """Losses are scaled by figures from about this many pairs."""
+UNRELATED_WEIGHT = 0.25
+"""Recovering all of an unrelated task costs this share of the empty circuit's KL."""
 
 
 @dataclass
@@ -137,9 +140,11 @@ class EdgeMasks:
         self.pairs = Pairs(experiment, size, job.seed)
         self.graph = graph
 
-    def restrict(self, support: Bool[np.ndarray, "edge"]) -> None:
-        """From now on, masks have one value for each edge of `support`, in the graph's order. Others are off."""
-        numbers = self.graph.expand(np.cumsum(support) * support) * self.net.spec["valid"]
+    def restrict(self, edges: Int[np.ndarray, "n"]) -> None:
+        """From now on, masks have one value for each of these edges. All others are off."""
+        places = np.zeros(len(self.graph), dtype=np.int64)
+        places[edges] = np.arange(1, len(edges) + 1)
+        numbers = self.graph.expand(places) * self.net.spec["valid"]
         self.cells = torch.from_numpy(numbers).to(self.net.device)
         kinds = {pairs.experiment.ablation == "corrupted" for pairs in (self.pairs, *self.others)}
         self.plans = {real: Plan(self.net, numbers > 0, real) for real in kinds}
@@ -166,27 +171,23 @@ class EdgeMasks:
         return leaf.grad.to(mask), total
 
 
-UNRELATED_WEIGHT = 0.25
-"""Recovering all of an unrelated task costs this share of the empty circuit's KL."""
-
-
 def train(
     job: Job,
     label: str,
     optimizer: torch.optim.Optimizer,
-    steps: range,
+    steps: int,
     step: Callable[[int, torch.Generator], None],
 ) -> None:
     """Call `step`, which sets the gradients, then update. Each step's randomness depends on its number alone."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    stage, start = f"steps{steps.start}", steps.start
+    start = 0
 
     def state(done: int) -> dict[str, np.ndarray]:
         values = {f"{index} weight": weight.detach() for index, weight in enumerate(weights)}
         values |= {f"{i} {name}": x for i, w in enumerate(weights) for name, x in optimizer.state[w].items()}
         return {"done": np.array(done), **{name: x.numpy() for name, x in values.items()}}
 
-    if stored := job.checkpoint.load(stage):
+    if stored := job.checkpoint.load("masks"):
         start = int(stored.pop("done"))
         for key, value in stored.items():
             index, name = key.split()
@@ -194,22 +195,19 @@ def train(
                 weights[int(index)].data = torch.from_numpy(value)
             else:
                 optimizer.state[weights[int(index)]][name] = torch.from_numpy(value)
-    with progress(label, len(steps), start - steps.start) as advance, torch.enable_grad():
-        for number in range(start, steps.stop):
+    with progress(label, steps, start) as advance, torch.enable_grad():
+        for number in range(start, steps):
             optimizer.zero_grad()
             seed = int(np.random.SeedSequence([job.seed, number]).generate_state(1)[0])
             step(number, torch.Generator().manual_seed(seed))
             if not all(weight.grad is None or weight.grad.isfinite().all() for weight in weights):
                 raise InputError(f"The masks' gradient is not finite at step {number}. Load the model in float32.")
             optimizer.step()
-            job.checkpoint.save(stage, lambda done=number + 1: state(done), now=number + 1 == steps.stop)  # type: ignore[misc]
+            job.checkpoint.save("masks", partial(state, number + 1))
             advance(1)
-
-
-def logistic_noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.logit(torch.rand(like.shape, generator=generator, dtype=like.dtype), eps=1e-6)
 
 
 def hard_concrete(log_alpha: Tensor, generator: torch.Generator) -> Tensor:
     """A draw of gates that can be exactly 0 or 1 (Louizos et al., arXiv 1712.01312), at temperature 2/3."""
-    return (1.2 * torch.sigmoid((log_alpha + logistic_noise(log_alpha, generator)) * 1.5) - 0.1).clamp(0, 1)
+    noise = torch.logit(torch.rand(log_alpha.shape, generator=generator), eps=1e-6)
+    return (1.2 * torch.sigmoid((log_alpha + noise) * 1.5) - 0.1).clamp(0, 1)
