@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .matmul import linear
-
 if TYPE_CHECKING:
     from jaxtyping import Float
 
@@ -82,11 +80,17 @@ class _Read(torch.autograd.Function):
         at_weights = torch.zeros_like(weights)
         for span, start, stop in runs:
             gradient = incoming[:, start:stop].flatten(1)
-            at_weights[span] += linear(deltas[:, start:stop].flatten(1), gradient)
+            at_weights[span] += deltas[:, start:stop].flatten(1) @ gradient.T
             gradients[:, start:stop].flatten(1).addmm_(weights[span], gradient)
         return weights.new_zeros(()), at_weights, None, None, None
 
 
 def _mix(weights: Float[Tensor, "receiver sender"], deltas: Float[Tensor, "sender flat"]) -> Tensor:
-    # A strided slice would have to be copied for oneDNN, which costs more than it saves.
-    return linear(weights, deltas.T) if deltas.is_contiguous() else weights @ deltas
+    """`weights @ deltas`. On a CPU, a few long rows are quicker to add one by one."""
+    # Not through oneDNN: it compiles and keeps a kernel for each shape, and these shapes keep changing.
+    if deltas.device.type != "cpu" or deltas.shape[1] < 2**14 or weights.count_nonzero() > 2 * len(deltas):
+        return weights @ deltas
+    sums = deltas.new_zeros(len(weights), deltas.shape[1])
+    for (receiver, sender), weight in zip(weights.nonzero().tolist(), weights[weights != 0].tolist(), strict=True):
+        sums[receiver].add_(deltas[sender], alpha=weight)
+    return sums

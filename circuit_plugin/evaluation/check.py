@@ -79,8 +79,9 @@ def check(
     """
     by_name = isinstance(model, str | os.PathLike)
     check_inputs(None if by_name else model, task)
+    loading = list(load.__kwdefaults__ or ()) if by_name else []
     for option in load_options:
-        choose("option", option, [*(check.__kwdefaults__ or ()), *(by_name and load.__kwdefaults__ or ())])
+        choose("option", option, [*(check.__kwdefaults__ or ()), *loading])
     task = replace(task, metric=metric or task.metric, ablation=ablation or task.ablation)
     notes: list[str] = []
     if by_name:

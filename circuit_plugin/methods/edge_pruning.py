@@ -66,7 +66,7 @@ def edge_pruning(
     log_open = torch.nn.functional.logsigmoid
     scores = np.zeros(len(graph))
     scores[support] = (log_open(edge_logits.double()) + log_open(node_logits.double())[sender]).exp().detach().numpy()
-    if (learned := int((scores > 0.5).sum())) > 2 * size + 10:
+    if (learned := int((scores > 0.5).sum())) > (size + len(sender)) / 2:
         raise InputError(f"After {steps:,} steps {learned:,} edges are still on, not {size:,}. Give it more steps.")
     ranking = job.ranking(scores, [support, scores], "probability of the mask", start)
     circuit = ranking.fill(size)

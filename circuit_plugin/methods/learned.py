@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -85,7 +86,7 @@ def learned(
         # A soft mask flatters a small circuit, so the model sees a steeper one. At large budgets it steadies.
         steepness = 1 + (3 + 7 * done) * max(0, 1 - level / 0.8)
         mask = ((soft - 0.5) * steepness + 0.5).clamp(0, 1)
-        gradient, value = masks.backward(number, mask, lambda *run: loss(*run, int(level * BANDS)))
+        gradient, value = masks.backward(number, mask, partial(loss, band=int(level * BANDS)))
         slope = soft * (1 - soft)
         theta[active].backward(slope * (gradient - gradient @ slope / slope.sum()) / (value + floor))
 

@@ -151,7 +151,7 @@ def weights_digest(model: Any) -> str:
     """A digest of all that decides the model's outputs: its weights, its config and its adapters' switches."""
     incidental = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
     config = {key: value for key, value in model.config.to_diff_dict().items() if key not in incidental}
-    digest, seen = xxhash.xxh3_128(json.dumps(config, sort_keys=True, default=str).encode()), set()
+    digest, seen = xxhash.xxh3_128(json.dumps(config, sort_keys=True, default=str).encode()), set[int]()
     for path, part in model.named_modules():
         if hasattr(part, "adapter_layer_names"):
             switches = part.disable_adapters, part.active_adapters, part.merged, getattr(part, "scaling", None)

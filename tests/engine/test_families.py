@@ -97,6 +97,14 @@ def test_results_do_not_depend_on_batch_size_order_or_padding(family):
         )
 
 
+def test_a_large_batch_of_a_sparse_circuit_equals_small_ones():
+    model, task = tiny.model(), tiny.task(120)
+    circuit = tiny.random_circuit(model.graph, 0.45, 0)
+    large, small = (cp.evaluate(model, task, circuit, batch_size=size) for size in (120, 8))
+    assert large.kl != pytest.approx(large.empty_kl)
+    assert_allclose(large.pair_metric, small.pair_metric, atol=2e-5)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "neox-parallel", "gemma2"])
 def test_soft_masks_have_the_gradients_of_the_slow_patcher(family):
     model, task = tiny.model(family, torch.float64), tiny.task(2)
