@@ -40,7 +40,7 @@ def mask_step() -> Figures:
     many = cp.load_task([{"clean": p.clean, "corrupted": p.corrupted} for p in train.pairs * 4])
 
     def seconds(task: cp.Task, steps: int) -> float:
-        return timed(lambda: cp.discover(model, task, "edge-pruning", edges=30_000, steps=steps))[0]
+        return timed(lambda: cp.discover(model, task, "edge-pruning", edges=len(model.graph), steps=steps))[0]
 
     seconds(train[:8], 2)
     each = {

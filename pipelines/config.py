@@ -71,7 +71,7 @@ class Audit:
         tasks = [_task(_entry(entry, "source"), folder) for entry in file.tasks]
         methods = [_entry(entry, "name") for entry in file.methods]
         return cls(
-            folder / Path(file.output).expanduser(),
+            (folder / Path(file.output).expanduser()).resolve(),
             _keyed(checkpoints),
             _keyed(tasks),
             _keyed((choose("method", method.source, METHODS), method) for method in methods),

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 STEPS, PAIRS_PER_STEP, PRIOR_PAIRS = 380, 4, 48
 # As multiples of the size that is asked for.
 SMALLEST, LARGEST, CANDIDATES = 0.3, 5.0, 20
+SMALLEST_SHARE = 0.005
+"""Budgets reach down to this share of the graph too, since the order below the smallest is not trained."""
 EDGE_RATE, NODE_RATE = 0.07, 0.05
 METRIC_WEIGHT = 0.5
 BANDS = 4
@@ -48,6 +50,7 @@ def learned(
 ) -> Ranking:
     graph, size, metric = job.experiment.graph, job.size(edges), job.experiment.metric
     steps = math.ceil(STEPS * positive("effort", effort))
+    smallest = min(SMALLEST * size, max(3, SMALLEST_SHARE * len(graph)))
     masks = EdgeMasks(job, PAIRS_PER_STEP, unrelated)
     start = prior(job, PRIOR_PAIRS, steps=3)
     candidates = np.sort(start.order[: max(CANDIDATES * size, 200)])
@@ -78,7 +81,7 @@ def learned(
         done, level = number / steps, number * GOLDEN % 1  # Levels cover 0 to 1 more evenly than draws would.
         for group, rate in zip(optimizer.param_groups, (EDGE_RATE, NODE_RATE), strict=True):
             group["lr"] = rate * min(1, 2 * (1 - done))
-        budget, theta = size * SMALLEST * (LARGEST / SMALLEST) ** level, scores()
+        budget, theta = smallest * (LARGEST * size / smallest) ** level, scores()
         # Edges far below the threshold stay out of this step, which keeps the run sparse.
         active = theta.topk(min(len(theta), int(3 * budget + 100))).indices.sort().values
         masks.restrict(candidates[active.numpy()])

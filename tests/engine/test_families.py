@@ -111,7 +111,7 @@ def test_soft_masks_have_the_gradients_of_the_slow_patcher(family):
     graph, rng = model.graph, np.random.default_rng(0)
     weights, direction = rng.random(len(graph)), rng.uniform(-0.5, 0.5, len(graph))
     mask = torch.tensor(graph.expand(weights), requires_grad=True)
-    with Experiment(model, task) as experiment:
+    with Experiment(model, task) as experiment, torch.enable_grad():
         net = experiment.net
         batch = Batch(experiment.examples, net.device)
         logits = net.logits(patch(net, batch, experiment.ablated(batch), Plan(net, graph.valid, True), mask))

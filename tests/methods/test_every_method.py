@@ -14,7 +14,7 @@ import planted
 import slow
 import tiny
 
-QUICK = {"learned": {"effort": 0.02}, "edge-pruning": {"steps": 300, "edges": 10}, "subnetwork-probing": {"steps": 6}}
+QUICK = {"learned": {"effort": 0.02}, "edge-pruning": {"steps": 300, "edges": 30}, "subnetwork-probing": {"steps": 6}}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -95,7 +95,7 @@ def test_edge_pruning_starts_as_the_model_and_ends_at_the_size_asked_for():
     size = len(model.graph) // 10
     with pytest.raises(InputError, match="still on, not 11. Give it more steps"):
         cp.discover(model, task, "edge-pruning", edges=size, steps=5)
-    ranking = cp.discover(model, task, "edge-pruning", edges=size, steps=400)
+    ranking = cp.discover(model, task, "edge-pruning", edges=size)
     assert size - 2 <= len(ranking.circuit) <= size
     assert ranking.provenance["sparsity"] == 1 - len(ranking.circuit) / len(ranking)
     assert cp.evaluate(model, task, ranking.circuit).kl < cp.evaluate(model, task, cp.Circuit.empty(model)).kl
@@ -109,7 +109,7 @@ def test_a_stream_of_pairs_is_not_kept_past_its_budget(monkeypatch):
         return backward(self, *arguments)
 
     monkeypatch.setattr(training.Pairs, "backward", watched)
-    cp.discover(tiny.model(), tiny.task(400), "edge-pruning", steps=50, edges=100, memory=0.001)
+    cp.discover(tiny.model(), tiny.task(400), "edge-pruning", steps=50, edges=110, memory=0.001)
     assert 0 < kept[0] <= kept[25] == kept[-1] <= 1e6
 
 
