@@ -59,12 +59,12 @@ def methods(*chosen: str) -> Figures:
     return figures
 
 
-def default_method() -> Figures:
+def default_method(*chosen: str) -> Figures:
     """Held-out KL of `learned` and of EAP-IG, with default options, at 1% of the edges."""
     figures = {}
     for source, names in [(GPT2, ["ioi", "greater-than"]), (PYTHIA, ["agreement"])]:
         model = cp.load(source)
-        for name in names:
+        for name in [name for name in names if name in chosen or not chosen]:
             train, test = _halves(name)
             circuits = [cp.discover(model, train, each).top(len(model.graph) // 100) for each in ("learned", "eap-ig")]
             learned, baseline = cp.evaluate(model, test, circuits)

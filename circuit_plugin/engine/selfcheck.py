@@ -36,7 +36,7 @@ def self_check(net: Network, tokens: list[int]) -> str | None:
         _, corrupted_logits = _plain(net, batch, [corrupted for _, corrupted in pairs])
         for name, mask, expected in [("full", ones, clean_logits), ("empty", 0 * ones, corrupted_logits)]:
             logits = net.logits(patch(net, batch, ablated, everything, mask))
-            if _error(logits, expected) > tolerance:
+            if _error(logits, expected, torch.finfo(net.layers[0].dtype).eps) > tolerance:
                 return f"the {name} circuit does not give its logits"
         return _check_norms(net, ablated, tolerance) or _check_units(net, batch, ablated)
 
@@ -96,9 +96,13 @@ def _check_units(net: Network, batch: Batch, run: Run) -> str | None:
     return None
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    """The mean relative error of rows, about their means: a large common offset would hide a fault."""
+def _error(actual: Tensor, expected: Tensor, rounding: float = 0.0) -> float:
+    """The mean relative error of rows, about their means: a large common offset would hide a fault.
+
+    The share `rounding` of each row is forgiven, since such an offset also makes 16-bit logits coarse.
+    """
     spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp(min=1e-12)
     difference = actual - expected
-    error = ((difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread).mean()
+    distance = (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) - rounding * expected.norm(dim=-1)
+    error = (distance.clamp(min=0) / spread).mean()
     return float(error.nan_to_num(nan=float("inf")))

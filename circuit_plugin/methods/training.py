@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,7 +17,6 @@ from ..engine.patch import patch
 from ..engine.plan import Plan
 from ..errors import InputError
 from ..evaluation.result import has_behaviour
-from ..plugin.budget import default_budget, token_bytes
 from ..plugin.experiment import task_list
 from ..progress import progress
 from ..tasks.metrics import KL
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from ..engine.record import Run
     from ..plugin.experiment import Experiment
     from ..tasks.encoding import Example
+    from ..tasks.task import Task
     from .job import Job
 
     Forward = Callable[["Prepared"], Float[Tensor, "answer d_model"]]
@@ -65,10 +65,7 @@ class Pairs:
         self.groups = [examples[start : start + size] for start in range(0, len(examples), size)]
         self.batcher = experiment.batcher()
         self.kept: dict[tuple[int, ...], Prepared] = {}
-        per_token = token_bytes(experiment.graph, experiment.config)
-        self.room = (
-            default_budget(experiment.net.device, per_token) if experiment.memory is None else self.batcher.budget
-        )
+        self.room = self.batcher.budget
         experiment.means()
 
         rows = []
@@ -83,9 +80,8 @@ class Pairs:
         """Add the gradients of this step's group. `loss` maps logits to a value for each pair."""
         epoch, index = divmod(step, len(self.groups))
         # A rotation changes the order each epoch, without a shuffle of a list that may be long.
-        group = self.groups[
-            (index + random.Random(f"{self.seed} {epoch}").randrange(len(self.groups))) % len(self.groups)
-        ]
+        shift = random.Random(f"{self.seed} {epoch}").randrange(len(self.groups))
+        group = self.groups[(index + shift) % len(self.groups)]
 
         def work(examples: list[Example]) -> Tensor:
             prepared = self._prepare(examples)
@@ -130,10 +126,10 @@ def divergence(prepared: Prepared, logits: Tensor) -> Float[Tensor, "pair"]:
 class EdgeMasks:
     """Runs the task, and any unrelated ones, under soft masks on edges."""
 
-    def __init__(self, job: Job, size: int, unrelated: object) -> None:
+    def __init__(self, job: Job, size: int, unrelated: Sequence[Task] | None) -> None:
         experiment = job.experiment
         self.net, graph = experiment.net, experiment.graph
-        self.others = [Pairs(experiment.sibling(task), size, job.seed) for task in task_list(unrelated)]  # type: ignore[arg-type]
+        self.others = [Pairs(experiment.sibling(task), size, job.seed) for task in task_list(unrelated)]
         for other in self.others:
             if not other.has_behaviour:
                 raise InputError(f"The model lacks the behaviour of {other.experiment.task.name}. Leave that task out.")

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import ast
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, choose, listing
+from .cells import as_answers, as_literal, as_number, as_prompt, as_span, column_key, flatten
 from .readers import Records, read_file
-from .task import Messages, Pair, Task
+from .task import Pair, Task
 
 # For each role, the columns that fill it, in order of preference. Those in `_idx` or `_id` hold token ids.
 COLUMNS = {
@@ -41,14 +39,9 @@ _YEARS = re.compile(r"(?<!\d)\d\d(\d\d)\D+\d\d$")
 _TWO_DIGITS = tuple(f"{year:02}" for year in range(100))
 
 
-def column_key(name: object) -> str:
-    """Column names are compared without regard to case, and with spaces and hyphens as underscores."""
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
-
-
 def to_task(name: str, records: Records, columns: Mapping[str, str], folder: Path | None, chosen: set[str]) -> Task:
     """`chosen` has "metric" and "ablation" if the user set them: a role may then be left unfilled."""
-    rows = [(number, _flatten(record)) for number, record in records]
+    rows = [(number, flatten(record)) for number, record in records]
     rows = [(number, cells) for number, cells in rows if any(value is not None for value in cells.values())]
     if not rows:
         raise InputError(f"{name} has no rows. Give it one for each pair of prompts.")
@@ -88,23 +81,6 @@ def _missing(role: str, name: str, others: list[str], otherwise: str) -> str:
     )
 
 
-def _flatten(record: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Cells by column key, with nested fields as `outer.inner` and None for every kind of blank."""
-    cells: dict[str, Any] = {}
-    for name, value in record.items():
-        span = str(name).strip().lower().startswith("span:")
-        key = "span:" + str(name).strip()[5:].strip() if span else prefix + column_key(name)
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, Mapping) and key != "spans":
-            cells.update(_flatten(value, f"{key}."))
-        elif key in cells:
-            raise InputError(f"Two columns are both called {key!r}. Rename or remove one.")
-        elif key:
-            blank = (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
-            cells[key] = None if blank or value in ("", []) else value
-    return cells
-
-
 def _pair(row: int, cells: dict[str, Any], roles: Mapping[str, str | None], ids: set[str]) -> Pair:
     value = {role: cells.get(key) if key else None for role, key in roles.items()}
     labels = {role: None if value[role] is None else str(value[role]).strip() for role in ("split", "template")}
@@ -113,78 +89,18 @@ def _pair(row: int, cells: dict[str, Any], roles: Mapping[str, str | None], ids:
     try:
         if roles["clean"] == "context" and isinstance(value["clean"], list):  # feature-circuits lists its tokens
             value["clean"] = "".join(value["clean"])
-        pair = replace(pair, clean=_prompt(value["clean"]) or "", corrupted=_prompt(value["corrupted"]))
+        pair = replace(pair, clean=as_prompt(value["clean"]) or "", corrupted=as_prompt(value["corrupted"]))
         if not pair.clean:
             raise ValueError("the clean prompt is empty")
-        answer, wrong = (_answers(value[role], role in ids) for role in ("answer", "wrong_answer"))
+        answer, wrong = (as_answers(value[role], role in ids) for role in ("answer", "wrong_answer"))
         pair = replace(pair, answer=answer, wrong_answer=wrong)
         if isinstance(pair.clean, str) and "<predict>" in pair.clean:
             pair = _untag(pair)
         spans = {key[5:]: text for key, text in cells.items() if key.startswith("span:")}
-        spans.update(_literal(value["spans"] or {}))
-        return replace(pair, spans=tuple(_span(pair.clean, *span) for span in spans.items() if span[1]))
+        spans.update(as_literal(value["spans"] or {}))
+        return replace(pair, spans=tuple(as_span(pair.clean, *span) for span in spans.items() if span[1]))
     except (ValueError, TypeError) as error:
         return replace(pair, problem=str(error))
-
-
-def _prompt(value: Any) -> str | Messages | None:
-    if isinstance(value, str) and re.match(r"\s*\[\s*\{\s*.(role|content).\s*:", value):
-        value = _literal(value)
-    if isinstance(value, list | tuple):
-        if not all(isinstance(part, Mapping) and {"role", "content"} <= set(part) for part in value):
-            raise ValueError("a prompt must be text, or a list of messages with `role` and `content`")
-        return tuple((str(message["role"]), str(message["content"])) for message in value)
-    return None if value is None or not str(value).strip() else _text(value)
-
-
-def _text(value: Any) -> str:
-    # A data frame turns a column of whole numbers with a gap into floats.
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _literal(value: Any) -> Any:
-    """A list or dict that was written into a text cell; any other value as it is."""
-    if isinstance(value, str) and re.fullmatch(r"\s*(\[.+\]|\{.+\})\s*", value, re.DOTALL):
-        try:
-            return ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError, MemoryError, RecursionError):
-            pass
-    return value
-
-
-def _answers(value: Any, ids: bool) -> tuple[str | int, ...]:
-    value = _literal(value)
-    if isinstance(value, str) and re.fullmatch(r"\s*\[.+,.+\]\s*", value):
-        raise ValueError(f"the answer {value!r} looks like a list; put quotes round each of its members")
-    members = [] if value is None else value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(member, str | Real) for member in members):
-        raise ValueError(f"the answer {value!r} is neither text nor a list of texts")
-    return tuple(dict.fromkeys(_whole(member, "token id") if ids else _text(member) for member in members))
-
-
-def _whole(value: Any, what: str) -> int:
-    if isinstance(value, Integral):
-        return int(value)
-    if not re.fullmatch(r"\s*\d+(\.0*)?\s*", str(value)):
-        raise ValueError(f"{value!r} is not a {what}")
-    return int(float(value))
-
-
-def _span(prompt: str | Messages, name: str, where: Any) -> tuple[str, int, int]:
-    if not isinstance(prompt, str):
-        raise ValueError("spans need a prompt that is text, not a list of messages")
-    if isinstance(where, list | tuple):
-        start, end = where
-        if not 0 <= start < end <= len(prompt):
-            raise ValueError(f"span {name!r} is at {where}, outside the prompt")
-        return name, int(start), int(end)
-    text = re.escape(_text(where).strip())
-    found = list(re.finditer(rf"(?<!\w){text}(?!\w)", prompt)) or list(re.finditer(text, prompt))
-    if len(found) != 1:
-        raise ValueError(
-            f"span {name!r} ({where!r}) is in the prompt {len(found)} times; give [first character, end] in `spans`"
-        )
-    return name, *found[0].span()
 
 
 def _untag(pair: Pair) -> Pair:
@@ -206,7 +122,7 @@ def _special_layout(
     dated = sum(bool(_YEARS.search(str(pair.clean))) for pair in task) > len(task) / 2
 
     def years(pair: Pair, cells: dict[str, Any], /) -> tuple[Any, Any]:
-        year, written = _whole(cells.get(str(year_column)), "two-digit year"), _YEARS.search(str(pair.clean))
+        year, written = as_number(cells.get(str(year_column)), "two-digit year"), _YEARS.search(str(pair.clean))
         if written is None or int(written[1]) != year:
             raise ValueError(f"the prompt's starting year does not end in {year:02}")
         return _TWO_DIGITS[year + 1 :], _TWO_DIGITS[: year + 1]
@@ -214,15 +130,15 @@ def _special_layout(
     def choices(_: Pair, cells: dict[str, Any]) -> tuple[Any, Any]:
         def chosen(prefix: str) -> tuple[str, ...]:
             labels, key = cells.get(f"{prefix}choices.label"), cells.get(f"{prefix}answerkey")
-            return () if labels is None else (str(labels[_whole(key, "number of a choice")]),)
+            return () if labels is None else (str(labels[as_number(key, "number of a choice")]),)
 
         return chosen(""), chosen(other)
 
     def labels(_: Pair, cells: dict[str, Any]) -> tuple[Any, Any]:
-        return _answers(cells.get("label"), False), _answers(cells.get(f"{other}label"), False)
+        return as_answers(cells.get("label"), False), as_answers(cells.get(f"{other}label"), False)
 
     def verbs(_: Pair, cells: dict[str, Any]) -> tuple[Any, Any]:
-        return (plural, singular) if _whole(cells.get("plural"), "0 or 1") else (singular, plural)
+        return (plural, singular) if as_number(cells.get("plural"), "0 or 1") else (singular, plural)
 
     if year_column and dated and roles["answer"] in (None, "correct_idx") and roles["wrong_answer"] is None:
         task, answers = replace(task, metric="prob_diff"), years
@@ -252,5 +168,5 @@ def _verb_list(folder: Path | None) -> tuple[tuple[str, ...], ...]:
     path = (folder or Path()) / "combined_verb_list.csv"
     if not path.is_file():
         raise InputError(f"This agreement layout keeps its verbs in {path.name}. Put that file beside it.")
-    rows = [_flatten(record) for _, record in read_file(path, lambda name: column_key(name) == "sing")]
+    rows = [flatten(record) for _, record in read_file(path, lambda name: column_key(name) == "sing")]
     return tuple(tuple(f" {cells[form]}" for cells in rows if cells.get(form)) for form in ("sing", "plur"))

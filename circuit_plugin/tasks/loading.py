@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError, choose, whole_number
 from ..files import DATASETS
-from .layouts import COLUMNS, column_key, to_task
+from .cells import column_key
+from .layouts import COLUMNS, to_task
 from .readers import MAX_PAIRS, read_file, read_table
 from .task import Task
 from .templates import load_templates
