@@ -36,6 +36,13 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
+def share(name: str, value: object) -> float:
+    """Return `value` if it is above 0 and at most 1."""
+    if not isinstance(value, int | float) or not 0 < value <= 1:
+        raise InputError(f"{name} is {value!r}. Give a share above 0 and at most 1, such as 0.85.")
+    return value
+
+
 def whole_number(name: str, value: object, least: int = 1) -> int:
     """Return `value` if it is a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..errors import InputError, choose
+from ..errors import InputError, choose, share
 from ..files import make_folder, write_text
 from ..methods.catalogue import DEFAULT_METHOD, METHODS, aimed_at, chosen_circuit, method_options
 from . import options as o
@@ -57,8 +57,8 @@ def discover(
     """Split a task, find its circuit on one half and evaluate it on the other. Run it again to resume."""
     given = dict(locals())
     choose("method", method, METHODS)
-    if faithfulness is not None and not 0 < faithfulness <= 1:
-        raise InputError(f"faithfulness is {faithfulness}. Give a share above 0 and at most 1, such as 0.85.")
+    if faithfulness is not None:
+        share("faithfulness", faithfulness)
     whole, others = o.task_of(given), [each.split(seed=seed) for each in o.unrelated_of(given)]
     options = _method_options(given) | aimed_at(method, edges)
     if others and "unrelated" in method_options(method):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, share
 from .evaluate import evaluate
 
 if TYPE_CHECKING:
@@ -24,8 +24,7 @@ def smallest_circuit(model: Model, validation: Task, ranking: Ranking, faithfuln
 
     Use pairs that neither found the ranking nor will be used to report on the circuit.
     """
-    if not isinstance(faithfulness, int | float) or not 0 < faithfulness <= 1:
-        raise InputError(f"faithfulness is {faithfulness!r}. Give a share above 0 and at most 1, such as 0.85.")
+    share("faithfulness", faithfulness)
     failed, reached, value = 0, None, None
     while reached is None or reached > max(failed + 1, failed * PRECISION):
         if reached is None:

@@ -87,10 +87,8 @@ class Experiment:
         """Another task on the same model, graph and `net` and, unless it names or needs another, ablation."""
         if self.graph.positions:
             raise InputError("Positions do not carry over to other tasks. Leave out positions or unrelated.")
-        paired = isinstance(task, Task) and task.default_ablation == "corrupted"
-        ablation = getattr(task, "ablation", None) or (
-            self.ablation if paired or self.ablation != "corrupted" else None
-        )
+        # With None, the task itself chooses: corrupted if it has such prompts, and otherwise mean.
+        ablation = getattr(task, "ablation", None) or (None if self.ablation == "corrupted" else self.ablation)
         other = Experiment(self.model, task, None, ablation, self.graph.granularity, None, self.batch_size, self.memory)
         other.net = self.net
         return other
