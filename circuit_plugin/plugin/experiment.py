@@ -95,8 +95,7 @@ class Experiment:
 
     def usable_task(self) -> Task:
         """The task without its unusable rows, so that a split divides only pairs that count."""
-        unusable = {row for row, _ in self.encoded.unusable}
-        pairs = tuple(pair for pair in self.task if pair.row not in unusable)
+        pairs = tuple(self.encoded.pairs)
         return replace(self.task, pairs=pairs, origin={**self.task.origin, "skipped_rows": self._skipped_rows()})
 
     def _skipped_rows(self) -> list[int]:

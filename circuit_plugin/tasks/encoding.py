@@ -35,6 +35,8 @@ class Example(TypedDict):
 @dataclass
 class Encoded:
     examples: list[Example] = field(default_factory=list)
+    pairs: list[Pair] = field(default_factory=list)
+    """The pair that each example came from."""
     unusable: list[tuple[int, str]] = field(default_factory=list)
     """Rows, each with the reason."""
     spans: tuple[str, ...] = ()
@@ -74,6 +76,7 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
     for pair in task:
         try:
             result.examples.append(encoder.example(pair, result.spans))
+            result.pairs.append(pair)
         except _UnusableError as error:
             result.unusable.append((pair.row, str(error)))
     if positions == "token":
