@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from .errors import InputError
 
 if TYPE_CHECKING:
+    from .audit.audit import Audit
     from .evaluation.check import Check, check
+    from .evaluation.compare import Comparison, compare
     from .evaluation.evaluate import evaluate
     from .evaluation.result import Result
     from .evaluation.roc import Roc, roc
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from .graph import Circuit, Graph, Ranking
     from .graph.published import published_circuit
     from .methods.discover import discover
+    from .methods.resample import resample
     from .models import Architecture
     from .plugin.activations import Activations, record_activations
     from .plugin.loading import load
@@ -25,6 +28,9 @@ if TYPE_CHECKING:
     from .tasks.task import Pair, Task
 
 _MODULES = {
+    "audit.audit": ["Audit"],
+    "evaluation.compare": ["Comparison", "compare"],
+    "methods.resample": ["resample"],
     "evaluation.check": ["Check", "check"],
     "evaluation.evaluate": ["evaluate"],
     "evaluation.result": ["Result"],
@@ -44,8 +50,10 @@ _MODULES = {
 __all__ = [
     "Activations",
     "Architecture",
+    "Audit",
     "Check",
     "Circuit",
+    "Comparison",
     "Graph",
     "InputError",
     "Model",
@@ -55,12 +63,14 @@ __all__ = [
     "Roc",
     "Task",
     "check",
+    "compare",
     "discover",
     "evaluate",
     "load",
     "load_task",
     "published_circuit",
     "record_activations",
+    "resample",
     "roc",
     "smallest_circuit",
 ]

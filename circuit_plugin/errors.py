@@ -13,6 +13,14 @@ class NotFiniteError(InputError):
     """A pair gave an infinite value or a NaN."""
 
 
+class NewerFormatError(InputError):
+    """A stored file comes from a later release. It must not be taken for a damaged one, and replaced."""
+
+
+class UnfitCacheError(InputError):
+    """An activation cache is damaged, or is not of these weights and prompts. Recording it again mends it."""
+
+
 def listing(items: Iterable[object], most: int = 12) -> str:
     """Join items with commas, cutting a long list short."""
     names = [str(item) for item in items]

@@ -1,1 +1,1 @@
-"""Dagster assets over circuit_plugin: prompts → activations → ranking → circuit → evaluation."""
+"""Dagster over circuit_plugin's audits: assets, checks, a sensor and a schedule, and the commands that run them."""

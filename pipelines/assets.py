@@ -1,51 +1,157 @@
-"""The assets of an audit, partitioned by checkpoint and task. Loading them does not import torch."""
+"""The assets of an audit and their checks. The work, and the reuse of earlier work, are `Partition`'s."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import dagster as dg
 
-from .config import Audit
-from .steps import Partition
+from circuit_plugin import Audit, InputError
+from circuit_plugin.audit.finding import Finding
+from circuit_plugin.audit.partition import Made, Partition
+from circuit_plugin.audit.prompts import PARTS
+from circuit_plugin.audit.store import digest
+from circuit_plugin.audit.verdict import CHECKS
 
-# Each asset's parents, and its description. Its work is the `Partition` method of the same name.
-ASSETS = {
-    "prompts": ([], "The task's usable pairs, split into training and test pairs that share no prompt."),
-    "activations": (["prompts"], "Every head's and MLP's output on those prompts, in Parquet."),
-    "ranking": (["prompts", "activations"], "Each method's score for every edge, from the training pairs."),
-    "circuit": (["ranking"], "Each ranking's best edges, less those that cannot affect the result."),
-    "evaluation": (
-        ["prompts", "activations", "circuit"],
-        "Each circuit's metric, KL and faithfulness on the test pairs.",
-    ),
+from .names import POOL, Names
+
+Step = Callable[[Partition, dg.AssetExecutionContext], dg.MaterializeResult]
+DRIFT_FIGURES = ("behaviour", "baseline_faithfulness", "overlap", "weighted_overlap", "rank_correlation")
+
+
+def prompts(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
+    """The task's usable pairs under the checkpoint's tokenizer, as training and test pairs that share no prompt."""
+    made = {part: partition.prompts(part) for part in PARTS}
+    size = sum(each.facts["cache_bytes"] for each in made.values())
+    return _result(made, ["pairs"], {"skipped rows": made["test"].facts["skipped"], "cache megabytes": size / 1e6})
+
+
+def activations(partition: Partition, context: dg.AssetExecutionContext) -> dg.MaterializeResult:
+    """Every head's and MLP's output on those prompts, in Parquet.
+
+    They are recorded if a later step needs them, or if this asset is materialized alone.
+    """
+    caches = [partition.cache(part) for part in PARTS if partition.audit.settings.activations]
+    alone = context.run.asset_selection == {context.asset_key}
+    recorded = [not cache.ensure()[1] for cache in (caches if alone else partition.caches_to_record())]
+    held = {cache.part: (cache.folder, facts) for cache in caches if (facts := cache.entry.facts())}
+    metadata = {
+        "reused": not any(recorded),
+        "prompts": sum(facts["prompts"] for _, facts in held.values()),
+        "megabytes": sum(sum(facts["shards"].values()) for _, facts in held.values()) / 1e6,
+        **{f"{part} folder": dg.MetadataValue.path(str(folder)) for part, (folder, _) in held.items()},
+    }
+    return dg.MaterializeResult(metadata=metadata, data_version=dg.DataVersion(digest([x.key for x in caches])))
+
+
+def ranking(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
+    """Each method's score for every edge, from the training pairs."""
+    made = {method: partition.ranking(method) for method in partition.audit.methods}
+    tables = {
+        f"{method} top edges": dg.MetadataValue.table(
+            [dg.TableRecord({"edge": edge, "score": round(score, 4)}) for edge, score in each.facts["top"].items()],
+            dg.TableSchema([dg.TableColumn("edge"), dg.TableColumn("score", "float")]),
+        )
+        for method, each in made.items()
+    }
+    return _result(made, [], tables | _folder(partition))
+
+
+def circuit(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
+    """Each ranking's best edges, less those that cannot affect the result."""
+    made = {method: partition.circuit(method) for method in partition.audit.methods}
+    return _result(made, ["edges", "nodes"], _folder(partition))
+
+
+def evaluation(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
+    """The model's metric on the test pairs, and each circuit's metric, KL and faithfulness."""
+    made = {method: partition.evaluation(method) for method in partition.audit.methods}
+    return _result(made, ["model_metric", "metric", "kl", "faithfulness"], _folder(partition))
+
+
+def drift(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
+    """The checkpoint against its baseline: is the behaviour still there, and is it done the same way?"""
+    findings = partition.drift()
+    metadata = {
+        f"{finding.method} {name}": value
+        for finding in findings
+        for name in ("status", "baseline", *DRIFT_FIGURES)
+        if (value := getattr(finding, name)) is not None
+    }
+    metadata["history"] = dg.MetadataValue.path(str(partition.audit.output / "history.parquet"))
+    version = digest([(each.origin.circuit, each.origin.baseline, each.status) for each in findings])
+    checks = [_check(name, findings) for name in CHECKS]
+    return dg.MaterializeResult(metadata=metadata, data_version=dg.DataVersion(version), check_results=checks)
+
+
+PARENTS: dict[Step, list[Step]] = {
+    prompts: [],
+    activations: [prompts],
+    ranking: [prompts, activations],
+    circuit: [ranking],
+    evaluation: [prompts, activations, circuit],
+    drift: [circuit, evaluation],
 }
-JOB = "audit"
 
 
-def definitions(audit: Audit) -> dg.Definitions:
-    """The assets, a job that materializes them, and the audit's schedule if it has one."""
-    partitions = dg.MultiPartitionsDefinition(
-        {
-            "checkpoint": dg.StaticPartitionsDefinition(list(audit.checkpoints)),
-            "task": dg.StaticPartitionsDefinition(list(audit.tasks)),
-        }
+def assets(names: Names) -> Iterator[dg.AssetsDefinition]:
+    for step in PARENTS:
+        with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):  # for partitioned checks
+            yield _asset(names, step)
+
+
+def _asset(names: Names, step: Step) -> dg.AssetsDefinition:
+    key, partitions = names.asset(step.__name__), names.partitions
+    checks = [
+        dg.AssetCheckSpec(name, asset=key, description=description, partitions_def=partitions)
+        for name, description in (CHECKS.items() if step is drift else ())
+    ]
+
+    @dg.asset(
+        key=key,
+        deps=[names.asset(parent.__name__) for parent in PARENTS[step]],
+        description=" ".join((step.__doc__ or "").split()),
+        partitions_def=partitions,
+        check_specs=checks,
+        group_name=names("circuits"),
+        pool=None if step in (prompts, circuit) else POOL,
     )
+    def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
+        keys = partitions.get_partition_key_from_str(context.partition_key).keys_by_dimension
+        try:
+            return step(_partition(context.run.run_id, names.audit.path, keys["checkpoint"], keys["task"]), context)
+        except InputError as error:
+            raise dg.Failure(str(error), allow_retries=False) from None
 
-    def build(name: str) -> dg.AssetsDefinition:
-        parents, description = ASSETS[name]
+    return asset
 
-        @dg.asset(name=name, deps=parents, description=description, partitions_def=partitions, group_name="circuits")
-        def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
-            key = partitions.get_partition_key_from_str(context.partition_key).keys_by_dimension
-            partition = Partition(audit, key["checkpoint"], key["task"], context.run.run_id)
-            return dg.MaterializeResult(metadata={**getattr(partition, name)(), "folder": str(partition.folder)})
 
-        return asset
+@lru_cache(maxsize=1)
+def _partition(run: str, path: Path, checkpoint: str, task: str) -> Partition:
+    """The steps of one run in one process share a look at the audit file and the checkpoint."""
+    return Audit.read(path).partition(checkpoint, task)
 
-    def every_partition(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest]:
-        yield from (dg.RunRequest(partition_key=key) for key in partitions.get_partition_keys())
 
-    job = dg.define_asset_job(JOB, list(ASSETS), executor_def=dg.in_process_executor)
-    schedule = audit.schedule and dg.ScheduleDefinition(
-        job=job, cron_schedule=audit.schedule, execution_fn=every_partition
+def _result(made: dict[str, Made], figures: list[str], more: dict[str, Any]) -> dg.MaterializeResult:
+    """Numbers in an asset's metadata are plotted over its partitions."""
+    values = {f"{name} {figure}": each.facts[figure] for name, each in made.items() for figure in figures}
+    metadata = {name: value for name, value in values.items() if value is not None}
+    metadata |= {"reused": all(each.reused for each in made.values()), **more}
+    version = dg.DataVersion(digest([each.entry.key for each in made.values()]))
+    return dg.MaterializeResult(metadata=metadata, data_version=version)
+
+
+def _folder(partition: Partition) -> dict[str, Any]:
+    return {"folder": dg.MetadataValue.path(str(partition.folder))}
+
+
+def _check(name: str, findings: list[Finding]) -> dg.AssetCheckResult:
+    failed, warned = any(name in each.failed for each in findings), any(name in each.warned for each in findings)
+    return dg.AssetCheckResult(
+        check_name=name,
+        passed=not (failed or warned),
+        severity=dg.AssetCheckSeverity.WARN if warned and not failed else dg.AssetCheckSeverity.ERROR,
+        metadata={each.method: each.notes.get(name, f"Nothing to report: {each.status}.") for each in findings},
     )
-    return dg.Definitions(assets=[build(name) for name in ASSETS], jobs=[job], schedules=[schedule] if schedule else [])

@@ -1,46 +1,96 @@
-"""The `circuits` command: circuit_plugin's own, with `audit` added."""
+"""The `circuits` command: circuit_plugin's own, with those for audits added."""
 
-import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
 
+import circuit_plugin as cp
 from circuit_plugin.cli import app, run
+from circuit_plugin.cli.findings import print_audit
 from circuit_plugin.cli.options import Json
-from circuit_plugin.cli.summary import out, print_json, print_result
+from circuit_plugin.cli.summary import out, print_json
 from circuit_plugin.progress import console
+
+if TYPE_CHECKING:
+    from circuit_plugin.audit.partition import Partition
+
+File = Annotated[Path, typer.Argument(help="An audit file, in TOML.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and stop.")]
 
 
 @app.command()
-def audit(file: Annotated[Path, typer.Argument(help="An audit file, in TOML.")], as_json: Json = False) -> None:
-    """Run the Dagster pipeline for every checkpoint and task of an audit file, without a server."""
-    from circuit_plugin.graph import Circuit
+def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
+    """Audit every checkpoint that is new or has changed, through Dagster and without a server.
 
-    from .config import Audit
+    Exits with 1 if a check fails, and with 2 if a checkpoint could not be audited.
+    """
+    settings = cp.Audit.read(file)
+    from .run import bytes_to_record, outstanding, run_audit
 
-    settings = Audit.read(file)
-    from .run import run_audit
+    partitions = outstanding(settings)
+    size = bytes_to_record(partitions)
+    _say(f"{len(partitions):,} of {len(settings.partitions()):,} partitions to audit.")
+    if size:
+        _say(f"Their activations will take {decimal(size)}, until `circuits prune` deletes them.")
+    if dry_run:
+        listed = [_names(partition) for partition in partitions]
+        if as_json:
+            print_json({"partitions": listed, "cache_bytes": size})
+        for names in () if as_json else listed:
+            out.print("{checkpoint}, {task}".format(**names))
+        return
 
-    results, failures = [], []
-    for partition, reason in run_audit(settings):
-        names = {"checkpoint": partition.checkpoint, "task": partition.task}
+    failures = []
+    for partition, reason in run_audit(settings, partitions):
+        where = "{checkpoint}, {task}".format(**_names(partition))
+        _say(f"Audited {where}" if reason is None else f"Error in {where}: {reason}")
         if reason is not None:
-            failures.append({**names, "reason": reason.removeprefix("circuit_plugin.errors.InputError: ")})
-            console.print(
-                "Error in {checkpoint}, {task}: {reason}".format(**failures[-1]), markup=False, soft_wrap=True
-            )
-            continue
-        for method in settings.methods:
-            folder = partition.folder / method
-            results.append({**names, "method": method, **json.loads((folder / "evaluation.json").read_bytes())})
-            if not as_json:
-                print_result(results[-1], Circuit.load(folder / "circuit.json"), "held-out pairs")
-                out.print(f"\nSaved in {folder}\n", soft_wrap=True)
-    if as_json:
-        print_json({"results": results, "failures": failures})
-    if failures:
-        raise typer.Exit(2)
+            failures.append({**_names(partition), "reason": reason})
+    findings = [finding for finding in settings.history().write().findings if finding.state == "current"]
+    print_audit(settings.output, findings, failures, as_json)
+    raise typer.Exit(2 if failures else 1 if any(finding.failed for finding in findings) else 0)
+
+
+@app.command()
+def ui(file: File, port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 3000) -> None:
+    """Start the Dagster UI and its daemon, with the audit's sensor and schedule running."""
+    settings = cp.Audit.read(file)
+    settings.check()
+    from .serve import serve_ui
+
+    serve_ui(settings, port)
+
+
+@app.command()
+def worker(file: File, name: Annotated[str | None, typer.Option(help="Shown in each step's log.")] = None) -> None:
+    """Start a Celery worker that takes one step of this audit at a time."""
+    settings = cp.Audit.read(file)
+    from .serve import serve_worker
+
+    serve_worker(settings, name)
+
+
+@app.command()
+def prune(
+    file: File,
+    keep: Annotated[int, typer.Option(min=0, help="Keep the caches of this many of the last checkpoints.")] = 0,
+    dry_run: DryRun = False,
+) -> None:
+    """Delete an audit's cached activations. Results are never touched."""
+    settings = cp.Audit.read(file)
+    from circuit_plugin.audit.caches import prune
+
+    out.print(f"{'Would free' if dry_run else 'Freed'} {decimal(prune(settings, keep, dry_run))}.")
+
+
+def _names(partition: "Partition") -> dict[str, str]:
+    return {"checkpoint": partition.checkpoint.name, "task": partition.task}
+
+
+def _say(text: str) -> None:
+    console.print(text, markup=False, emoji=False, soft_wrap=True)
 
 
 def main() -> None:

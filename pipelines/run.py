@@ -1,35 +1,105 @@
-"""Run an audit's assets in this process, on an embedded Dagster instance."""
+"""`circuits audit`: materialize the partitions that are not up to date, without a server."""
 
 from collections.abc import Iterator
-from itertools import product
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import dagster as dg
 
-from circuit_plugin.errors import InputError
+from circuit_plugin import Audit, InputError
+from circuit_plugin.audit.partition import Partition
+from circuit_plugin.audit.weights import release_model
 from circuit_plugin.files import make_folder
-from circuit_plugin.methods.catalogue import method_options
 
-from .assets import JOB, definitions
-from .config import Audit
-from .steps import Partition, load_task
+from .assets import PARENTS, drift
+from .definitions import audit_definitions, worker_job
+from .instance import NO_TELEMETRY, enter_instance
+from .names import Names, partition_key
+
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+Outcome = tuple[Partition, str | None]
+"""A partition that was run, with the reason if it failed."""
 
 
-def run_audit(audit: Audit) -> Iterator[tuple[Partition, str | None]]:
-    """Yield each partition when it is done, with the reason if it failed. One failure stops no other."""
-    for entry in audit.tasks.values():
-        load_task(audit, entry).split(seed=audit.seed, by=audit.split_by)
-    for method in audit.methods.values():
-        method_options(method.source, method.options)
-    try:
-        job = definitions(audit).resolve_job_def(JOB)
-    except dg.DagsterInvalidDefinitionError as error:
-        raise InputError(f"The audit cannot be defined: {error}") from error
+def outstanding(audit: Audit) -> list[Partition]:
+    """What a run would work on, after refusing what is wrong with the audit file itself."""
+    history = audit.history()
+    partitions = sorted(audit.partitions(), key=lambda each: each.checkpoint.label != history.named)
+    if not any(checkpoint.signature for checkpoint in audit.checkpoints.values()):
+        raise InputError("\n".join(str(checkpoint.problem) for checkpoint in audit.checkpoints.values()))
+    audit_definitions(audit.path)
+    if not all(map(history.is_current, partitions)):
+        audit.check()
+    return [partition for partition in partitions if not (history.is_current(partition) and partition.is_intact())]
+
+
+def bytes_to_record(partitions: list[Partition]) -> int:
+    """The size of the activation caches that these partitions will record."""
+    sizes: dict[str, int] = {}
+    for partition in partitions:
+        with suppress(InputError):  # Its own run will give the reason.
+            sizes |= {x.key: partition.prompts(x.part).facts["cache_bytes"] for x in partition.caches_to_record()}
+    return sum(sizes.values())
+
+
+def run_audit(audit: Audit, partitions: list[Partition]) -> Iterator[Outcome]:
+    """Yield each partition as it ends. One failure stops no other."""
     make_folder(audit.output)
-    quiet = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
-    with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
-        for checkpoint, task in product(audit.checkpoints, audit.tasks):
-            key = dg.MultiPartitionKey({"checkpoint": checkpoint, "task": task})
-            result = job.execute_in_process(quiet, instance, partition_key=key, raise_on_error=False)
-            failures = [event.step_failure_data.error for event in result.get_step_failure_events()]
-            reasons = [(error.cause or error).message.strip() for error in failures if error]
-            yield Partition(audit, checkpoint, task), None if result.success else "\n".join(reasons) or "unknown"
+    if audit.settings.celery:
+        enter_instance(audit)
+    instance = (
+        dg.DagsterInstance.get() if audit.settings.celery else dg.DagsterInstance.ephemeral(settings=NO_TELEMETRY)
+    )
+    failed = set()
+    with instance:
+        instance.add_dynamic_partitions(Names(audit)("checkpoints"), list(audit.checkpoints))
+        run = _on_workers if audit.settings.celery else _here
+        for partition, reason in run(audit, instance, partitions):
+            if reason:
+                failed.add(partition_key(partition))
+            yield partition, reason
+        # A checkpoint that came late may be the baseline of some that were up to date until now.
+        for _ in range(2):
+            history = audit.history()
+            stale = [
+                partition
+                for partition in audit.partitions()
+                if partition_key(partition) not in failed and any(x.state != "current" for x in history.of(partition))
+            ]
+            yield from run(audit, instance, stale)
+    release_model()
+
+
+def _here(audit: Audit, instance: dg.DagsterInstance, partitions: list[Partition]) -> Iterator[Outcome]:
+    job = audit_definitions(audit.path).resolve_job_def("audit") if partitions else None
+    for partition in partitions:
+        assert job is not None
+        result = job.execute_in_process(QUIET, instance, partition_key=partition_key(partition), raise_on_error=False)
+        yield partition, _reason(result)
+
+
+def _on_workers(audit: Audit, instance: dg.DagsterInstance, partitions: list[Partition]) -> Iterator[Outcome]:
+    """Partitions run side by side as far as their evaluation. Drift then goes in order, as it needs baselines."""
+    names = Names(audit)
+
+    def execute(partition: Partition, last: bool) -> str | None:
+        chosen = [names.asset(step.__name__) for step in PARENTS if (step is drift) == last]
+        tags = {"dagster/partition": str(partition_key(partition))}
+        job = dg.reconstructable(worker_job)
+        with dg.execute_job(job, instance, QUIET, tags, asset_selection=chosen) as result:
+            return _reason(result)
+
+    with ThreadPoolExecutor(audit.settings.models_at_once + 1) as threads:
+        reasons = threads.map(lambda partition: execute(partition, last=False), partitions)
+        for partition, reason in zip(partitions, reasons, strict=True):
+            yield partition, reason or execute(partition, last=True)
+
+
+def _reason(result: dg.ExecuteInProcessResult | dg.JobExecutionResult) -> str | None:
+    reasons = []
+    for event in result.get_step_failure_events():
+        data = event.step_failure_data
+        error = data.error and (data.error.cause or data.error).message
+        reasons.append((data.user_failure_data and data.user_failure_data.description) or error or "")
+    return None if result.success else "\n".join(reasons).strip() or "The run ended early. Run the audit again."

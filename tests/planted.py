@@ -5,6 +5,7 @@ name to every position; m0 moves that copy to other dimensions; head a1.h2 gathe
 where the unembedding reads. All other weights are faint noise.
 """
 
+import csv
 import random
 
 import torch
@@ -44,6 +45,34 @@ def model(seed):
         first.mlp.c_proj.weight[:8] += stage[2]
         module.lm_head.weight[names] += 8 * stage[3]
     return cp.load(module, tokenizer=tokenizer)
+
+
+def variant(kind, seed=0):
+    """The model after a change: "noisy", "lost" (the last head is silenced), "moved" (it is now a1.h3), or "weak"."""
+    changed = model(seed)
+    attention = changed.module.transformer.h[1].attn
+    with torch.no_grad():
+        if kind == "noisy":
+            for weight in changed.module.parameters():
+                weight += 1e-4 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(1))
+        elif kind == "moved":
+            order = [0, 1, 3, 2]
+            attention.c_attn.weight.copy_(attention.c_attn.weight.view(80, 3, 4, 20)[:, :, order].flatten(1))
+            attention.c_proj.weight.copy_(attention.c_proj.weight.view(4, 20, 80)[order].flatten(0, 1))
+        else:
+            attention.c_proj.weight[40:60] *= {"lost": 0, "weak": 0.3}[kind]
+    return changed
+
+
+def save(model, folder, **options):
+    model.module.save_pretrained(folder, **options)
+    model.tokenizer.save_pretrained(folder)
+
+
+def write_pairs(path, count=24, seed=0, more=()):
+    rows = [[pair.clean, pair.corrupted, *pair.answer, *pair.wrong_answer] for pair in task(count, seed)]
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([["clean", "corrupted", "answer", "wrong_answer"], *rows, *more])
 
 
 def task(count, seed):

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import circuit_plugin as cp
-from pipelines.config import Audit
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,8 +22,8 @@ def test_the_template_example_generates_pairs(tmp_path):
 def test_the_audit_examples_are_read(tmp_path):
     (tmp_path / "training/checkpoint-1").mkdir(parents=True)
     (tmp_path / "audits.toml").write_text(block("docs/audits.md", "toml"))
-    assert list(Audit.read(tmp_path / "audits.toml").methods) == ["learned", "acdc"]
-    assert list(Audit.read(ROOT / "examples/demo.toml").tasks) == ["ioi"]
+    assert list(cp.Audit.read(tmp_path / "audits.toml").methods) == ["learned", "acdc"]
+    assert list(cp.Audit.read(ROOT / "examples/demo.toml").tasks) == ["ioi"]
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

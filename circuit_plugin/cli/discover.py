@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from ..errors import InputError, choose, share
-from ..files import make_folder, write_text
-from ..methods.catalogue import DEFAULT_METHOD, METHODS, aimed_at, chosen_circuit, method_options
+from ..files import make_folder
+from ..methods.catalogue import DEFAULT_METHOD, METHODS, aimed_at, method_options
 from . import options as o
 from .summary import out as terminal
 from .summary import print_json, print_result
@@ -68,11 +68,11 @@ def discover(
 
     import circuit_plugin as cp
 
-    from ..plugin.experiment import Experiment
+    from ..tasks.encoding import usable_task
 
     loaded = cp.load(model, **o.model_options(given))
     # Every row is checked before any work, and only usable ones are split.
-    usable = Experiment(loaded, whole, granularity=granularity, positions=positions).usable_task()
+    usable = usable_task(whole, loaded.tokenizer, loaded.module.config, positions)
     train, test = usable.split(seed=seed, by=split_by)
     if faithfulness is not None:
         train, validation = train.split(0.25, seed, split_by)
@@ -82,26 +82,26 @@ def discover(
     ranking = cp.discover(loaded, train[:train_pairs], method, resume=out, **options)
     ranking.save(out / "ranking.parquet")
     if faithfulness is None:
-        circuit = chosen_circuit(ranking, edges)
+        circuit = ranking.chosen(edges)
     else:
         circuit = cp.smallest_circuit(loaded, validation, ranking, faithfulness, memory=memory)
     circuit.save(out / "circuit.json")
-    result = cp.evaluate(loaded, test, circuit, memory=memory, unrelated=[held for _, held in others]).to_dict()
-    write_text(out / "evaluation.json", json.dumps(result, indent=1))
+    result = cp.evaluate(loaded, test, circuit, memory=memory, unrelated=[held for _, held in others])
+    result.save(out / "evaluation.json")
     if as_json:
-        print_json({**result, "top_edges": circuit.edges[:10], "out": str(out)})
+        print_json({**result.to_dict(), "top_edges": circuit.edges[:10], "out": str(out)})
     else:
-        print_result(result, circuit, "held-out pairs")
+        print_result(result.to_dict(), circuit, "held-out pairs")
         terminal.print(f"\nSaved in {out}: ranking.parquet, circuit.json, evaluation.json", soft_wrap=True)
 
 
 def _method_options(given: dict[str, Any]) -> dict[str, Any]:
-    from ..graph import Circuit, Ranking
+    from ..graph.ranking import load_edges
 
     options = {name: given[name] for name in ("effort", "steps", "tau", "order") if given[name] is not None}
     for name in ("candidates", "start"):
         if path := given[name]:
-            options[name] = (Circuit if path.suffix.lower() == ".json" else Ranking).load(path)
+            options[name] = load_edges(path)
     for name, text in o.assignments("--set", given["other"]).items():
         if name in ("resume", "activations"):
             raise InputError(f"{name} cannot be set here: a run resumes from --out, and only audits cache activations.")

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..engine.batch import Batch
 from ..errors import InputError, choose
 from ..models.architecture import candidates
-from ..models.loading import has_weights, load_config, load_tokenizer, placement, weightless
+from ..models.loading import has_weights, load_config, load_tokenizer, placement, weight_bytes, weightless
 from ..plugin.budget import memory_available, token_bytes
 from ..plugin.cost import Cost, estimate
 from ..plugin.experiment import Experiment, check_inputs
@@ -90,7 +90,7 @@ def check(
         device, dtype = placement(load_options.get("device"), load_options.get("dtype"))
         where = torch.accelerator.current_accelerator(True) or "cpu" if device == "auto" else device
         device = torch.device(where)
-        itemsize = (module.config.dtype or torch.float32 if dtype == "auto" else dtype).itemsize
+        itemsize = weight_bytes(module.config, dtype)
         devices = torch.accelerator.device_count() if device.type != "cpu" and device.index is None else 1
         if not has_weights(name) or module.num_parameters() * itemsize > devices * memory_available(device):
             weights = False

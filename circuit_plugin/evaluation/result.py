@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import stdtrit
 
+from ..files import PathLike, write_text
 from ..graph.storage import header
 
 if TYPE_CHECKING:
@@ -74,6 +76,11 @@ class Result:
         return float(self.pair_empty_kl.mean())
 
     @property
+    def pair_gap(self) -> Float[np.ndarray, "pair"]:
+        """How much better the model does on each pair than the empty circuit."""
+        return (self.pair_model_metric - self.pair_empty_metric) * (-1 if self.metric_name == "kl" else 1)
+
+    @property
     def faithfulness(self) -> float | None:
         """(circuit - empty) / (model - empty), or None where the model lacks the behaviour."""
         if not has_behaviour(self.metric_name, self.pair_model_metric, self.pair_empty_metric):
@@ -116,6 +123,10 @@ class Result:
             **header("evaluation", self.circuit.graph, self.provenance),
             "discovery": self.circuit.provenance,
         }
+
+    def save(self, path: PathLike) -> None:
+        """Write `to_dict()` as JSON."""
+        write_text(path, json.dumps(self.to_dict(), indent=1))
 
     def __repr__(self) -> str:
         faithfulness = "None" if self.faithfulness is None else f"{self.faithfulness:.3f}"

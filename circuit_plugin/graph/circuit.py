@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..errors import InputError
-from ..files import PathLike, write_text
+from ..files import PathLike, as_path, write_text
 from .graph import Graph
 from .storage import Provenance, header, read_header, reading
 
@@ -128,7 +127,7 @@ class Circuit:
     @classmethod
     def load(cls, path: PathLike) -> Circuit:
         with reading("circuit", path):
-            return cls.from_dict(json.loads(Path(path).read_bytes()))
+            return cls.from_dict(json.loads(as_path(path).read_bytes()))
 
 
 def _graph_of(model: Any, granularity: str = "qkv") -> Graph:

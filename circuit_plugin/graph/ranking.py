@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import whole_number
-from ..files import PathLike, atomic
+from ..files import PathLike, atomic, open_to_seek
 from .circuit import Circuit
 from .graph import Graph
 from .storage import Provenance, header, read_header, reading
@@ -19,6 +19,7 @@ from .storage import Provenance, header, read_header, reading
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
+DEFAULT_EDGES = 300
 _KEY = b"circuit_plugin"
 
 
@@ -74,6 +75,12 @@ class Ranking(Mapping[str, float]):
         best = self.top(sizes[bisect_right(sizes, edges, key=lambda size: len(self.top(size))) - 1])
         return replace(best, provenance={**best.provenance, "edges_asked": int(edges)})
 
+    def chosen(self, edges: int | None = None) -> Circuit:
+        """The method's own circuit, unless it has none or another size is asked for."""
+        if self.circuit is not None and edges in (None, self.provenance.get("options", {}).get("edges")):
+            return self.circuit
+        return self.top(DEFAULT_EDGES if edges is None else edges)
+
     def with_provenance(self, more: Provenance) -> Ranking:
         """The same ranking, and its own circuit, with more recorded about what made them."""
         provenance = {**self.provenance, **more}
@@ -101,8 +108,8 @@ class Ranking(Mapping[str, float]):
     def load(cls, path: PathLike) -> Ranking:
         import pyarrow.parquet as pq
 
-        with reading("ranking", path):
-            table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        with reading("ranking", path), open_to_seek(path) as file:
+            table = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
             details = json.loads((table.schema.metadata or {})[_KEY])
             graph, provenance = read_header("ranking", details)
             order = graph.indices(table["edge"].to_pylist())
@@ -111,3 +118,8 @@ class Ranking(Mapping[str, float]):
             scores = table["score"].to_numpy()[np.argsort(order)]
             circuit = details["circuit"] and Circuit.from_dict(details["circuit"])
             return cls(graph, scores, order, provenance, circuit, details["node_scores"])
+
+
+def load_edges(path: PathLike) -> Ranking | Circuit:
+    """A circuit from a .json file, or else a ranking."""
+    return (Circuit if str(path).lower().endswith(".json") else Ranking).load(path)

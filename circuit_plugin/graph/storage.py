@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, NewerFormatError
 from ..files import PathLike
 from .graph import Graph
 
@@ -14,20 +14,19 @@ FORMAT_VERSION = 1
 Provenance = dict[str, Any]
 
 
+def stamp(kind: str) -> dict[str, Any]:
+    return {"format": f"circuit-plugin/{kind}", "format_version": FORMAT_VERSION}
+
+
 def header(kind: str, graph: Graph, provenance: Provenance) -> dict[str, Any]:
-    return {
-        "format": f"circuit-plugin/{kind}",
-        "format_version": FORMAT_VERSION,
-        "graph": asdict(graph),
-        "provenance": provenance,
-    }
+    return {**stamp(kind), "graph": asdict(graph), "provenance": provenance}
 
 
 def check_format(kind: str, stored: dict[str, Any]) -> None:
     if stored["format"] != f"circuit-plugin/{kind}":
         raise ValueError(f"it holds a {stored['format']}")
     if stored["format_version"] > FORMAT_VERSION:
-        raise InputError(f"Its format version is {stored['format_version']}. Upgrade circuit-plugin.")
+        raise NewerFormatError(f"Its format version is {stored['format_version']}. Upgrade circuit-plugin.")
 
 
 def read_header(kind: str, stored: dict[str, Any]) -> tuple[Graph, Provenance]:
@@ -36,12 +35,12 @@ def read_header(kind: str, stored: dict[str, Any]) -> tuple[Graph, Provenance]:
 
 
 @contextmanager
-def reading(kind: str, path: PathLike) -> Iterator[None]:
+def reading(kind: str, path: PathLike, damaged: type[InputError] = InputError) -> Iterator[None]:
     """Turn whatever goes wrong while reading a stored file into one message that names it."""
     try:
         yield
     except InputError as error:
         raise InputError(f"Cannot read {path}. {error}") from error
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"Cannot read {path} ({cause}). Give a {kind} saved by circuit-plugin.") from error
+        raise damaged(f"Cannot read {path} ({cause}). Give a {kind} saved by circuit-plugin.") from error

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from ..errors import choose
 
 if TYPE_CHECKING:
-    from ..graph import Circuit, Ranking
+    from ..graph import Ranking
 
 DEFAULT_METHOD = "learned"
-DEFAULT_EDGES = 300
 METHODS = ("learned", "eap", "eap-ig", "acdc", "eap-acdc", "edge-pruning", "hisp", "subnetwork-probing", "exact")
 """Each is the function of that name in the module of that name."""
+SIZED = ("learned", "edge-pruning")
+"""The methods that aim at a number of `edges`."""
 
 SETTINGS = ("metric", "ablation", "granularity", "positions", "batch_size", "memory", "activations")
 
@@ -34,11 +35,4 @@ def method_options(method: str, given: Iterable[str] = ()) -> dict[str, Any]:
 
 def aimed_at(method: str, edges: int | None) -> dict[str, int]:
     """The option that tells a method the size that is wanted, if it has one."""
-    return {"edges": edges} if edges is not None and "edges" in method_options(method) else {}
-
-
-def chosen_circuit(ranking: Ranking, edges: int | None) -> Circuit:
-    """The method's own circuit, unless it has none or another size is asked for."""
-    if ranking.circuit is not None and edges in (None, ranking.provenance["options"].get("edges")):
-        return ranking.circuit
-    return ranking.top(DEFAULT_EDGES if edges is None else edges)
+    return {"edges": edges} if edges is not None and method in SIZED else {}

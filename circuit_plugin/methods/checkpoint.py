@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from pathlib import Path
+from io import BytesIO
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -23,21 +24,24 @@ class Checkpoint:
         self.folder = None if folder is None else make_folder(folder)
         self.key, self.saved_at = key, time.monotonic()
 
-    def _path(self, stage: str) -> Path:
-        return Path(self.folder or "") / f"{self.key}-{stage}.v{FORMAT_VERSION}.npz"
-
     def load(self, stage: str) -> State | None:
-        if self.folder is None or not self._path(stage).is_file():
+        if self.folder is None:
             return None
-        with np.load(self._path(stage), allow_pickle=False) as stored:
-            return dict(stored)
+        try:
+            with np.load(BytesIO((self.folder / self._name(stage)).read_bytes()), allow_pickle=False) as stored:
+                return dict(stored)
+        except (FileNotFoundError, BadZipFile, EOFError, ValueError):  # Damaged progress is only lost time.
+            return None
 
     def save(self, stage: str, state: Callable[[], State], now: bool = False) -> None:
         """Write the state, unless one was written a moment ago."""
         if self.folder is not None and (now or time.monotonic() - self.saved_at >= SECONDS_BETWEEN_SAVES):
-            with atomic(self._path(stage)) as scratch, scratch.open("wb") as file:
+            with atomic(self.folder / self._name(stage)) as scratch, scratch.open("wb") as file:
                 np.savez(file, allow_pickle=False, **state())
             self.saved_at = time.monotonic()
+
+    def _name(self, stage: str) -> str:
+        return f"{self.key}-{stage}.v{FORMAT_VERSION}.npz"
 
     def clear(self) -> None:
         for path in self.folder.glob(f"{self.key}-*.npz") if self.folder else ():

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import InputError, whole_number
 from ..graph import Circuit, Ranking
-from .catalogue import DEFAULT_EDGES
+from ..graph.ranking import DEFAULT_EDGES
 
 if TYPE_CHECKING:
     from jaxtyping import Bool

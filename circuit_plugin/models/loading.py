@@ -99,6 +99,11 @@ def placement(device: str | torch.device | None, dtype: str | torch.dtype | None
     return device, dtype or (torch.float32 if on_cpu else "auto")
 
 
+def weight_bytes(config: Any, dtype: Any) -> int:
+    """The size of one weight, in the type that `placement` gave."""
+    return (config.dtype or torch.float32 if dtype == "auto" else dtype).itemsize
+
+
 def load_weights(name: str, revision: str | None, device: Any, dtype: Any, vocab_size: int) -> Any:
     device_map, dtype = placement(device, dtype)
     with _loading("model", name):

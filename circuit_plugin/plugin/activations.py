@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import shutil
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,65 +14,76 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import xxhash
+from rich.filesize import decimal
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..engine.ablation import record_prompts
 from ..engine.record import Run, final_residual, rebuild
-from ..errors import InputError
-from ..files import PathLike, atomic, make_folder, write_text
+from ..errors import InputError, UnfitCacheError
+from ..files import PathLike, as_path, atomic, is_local, make_folder, open_to_seek, write_text
 from ..graph.storage import check_format, header, reading
+from ..tasks.encoding import distinct_prompts
+from .budget import recorded_width
 from .experiment import Experiment
 
 if TYPE_CHECKING:
+    from ..engine.ablation import Means
     from ..engine.batch import Batch
     from ..engine.network import Network
     from ..tasks.task import Task
     from .model import Model
 
 INDEX = "index.json"
+KIND = "set of activations"
 
 
 class Activations:
     """A cache on disk. Pass it to `discover` or `evaluate` as `activations=`, or read it by prompt."""
 
     def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder)
-        with reading("set of activations", self.folder / INDEX):
+        self.folder = as_path(folder)
+        with reading(KIND, self.folder / INDEX, UnfitCacheError):
             index = json.loads((self.folder / INDEX).read_bytes())
             check_format("activations", index)
             self.model: dict[str, Any] = index["provenance"]["model"]
             self.dtypes = {name: getattr(torch, dtype) for name, dtype in index["columns"].items()}
-            self.shards: dict[str, list[str]] = index["shards"]
-        self._places = {key: (shard, group) for shard, keys in self.shards.items() for group, key in enumerate(keys)}
-        self._open = lru_cache(8)(lambda shard: pq.ParquetFile(self.folder / shard, page_checksum_verification=True))
+            self.shards: dict[str, dict[str, Any]] = index["shards"]
+            self._places = {
+                key: (name, group, checksum)
+                for name, shard in self.shards.items()
+                for group, (key, checksum) in enumerate(shard["prompts"])
+            }
+            self._seed = _seed(self.model["weights"], index["columns"])
+        self._open = lru_cache(8)(lambda name: pq.ParquetFile(open_to_seek(self.folder / name), pre_buffer=True))
 
     def __len__(self) -> int:
         return len(self._places)
 
     @property
     def nbytes(self) -> int:
-        return sum((self.folder / shard).stat().st_size for shard in self.shards)
+        return sum(shard["bytes"] for shard in self.shards.values())
 
-    def __getitem__(self, tokens: list[int]) -> dict[str, Tensor]:
+    def __getitem__(self, tokens: Sequence[int]) -> dict[str, Tensor]:
         """For the prompt with these token ids, a [position, width] tensor for `input`, `a0`, `m0` and so on."""
         if _key(tokens) not in self._places:
-            raise InputError(f"{self.folder} does not hold the prompt {tokens[:20]}. Record it for this task.")
-        shard, group = self._places[_key(tokens)]
-        with reading("set of activations", self.folder / shard):
+            raise UnfitCacheError(f"{self.folder} does not hold the prompt {tokens[:20]}. Record it for this task.")
+        shard, group, checksum = self._places[_key(tokens)]
+        with reading(KIND, self.folder / shard, UnfitCacheError):
             table = self._open(shard).read_row_group(group, use_threads=False)
-            if table["tokens"][0].as_py() != list(tokens):
-                raise ValueError("it holds other prompts than the index says")
-        cells = {name: np.frombuffer(table[name][0].as_buffer(), np.uint8).copy() for name in self.dtypes}
+            cells = {name: np.frombuffer(table[name][0].as_buffer(), np.uint8).copy() for name in self.dtypes}
+            if _checksum(self._seed, tokens, cells.values()) != checksum:
+                raise ValueError("it was altered after it was recorded")
         return {
             name: torch.from_numpy(cell).view(self.dtypes[name]).view(len(tokens), -1) for name, cell in cells.items()
         }
 
     def check(self, experiment: Experiment) -> None:
         if experiment.identity["weights"] != self.model["weights"]:
-            raise InputError(f"{self.folder} was recorded from other weights ({self.model['name']}). Record it again.")
+            raise UnfitCacheError(f"{self.folder} is of other weights ({self.model['name']}). Record it again.")
         for example in experiment.examples:
-            if any(_key(prompt) not in self._places for prompt in _prompts([example])):
-                raise InputError(f"{self.folder} does not hold row {example['row']}. Record it for this task.")
+            if any(_key(prompt) not in self._places for prompt in distinct_prompts([example])):
+                raise UnfitCacheError(f"{self.folder} does not hold row {example['row']}. Record it for this task.")
 
     def corrupted_run(self, net: Network, batch: Batch) -> Run:
         with torch.no_grad():
@@ -79,6 +92,10 @@ class Activations:
     def clean_residual(self, net: Network, batch: Batch) -> Tensor:
         return final_residual(net, self._rows(batch, "clean", batch.n_answers))
 
+    def sum_by_position(self, net: Network, prompts: list[list[int]]) -> Means:
+        senders = zip(*(self[prompt].values() for prompt in prompts), strict=True)
+        return [pad_sequence(list(outputs)).to(net.device, net.dtype).sum(1) for outputs in senders]
+
     def _rows(self, batch: Batch, side: str, count: int) -> list[Tensor]:
         rows: list[Tensor] = []
         pairs, positions = batch.pair[:count].cpu(), batch.position[:count].cpu()
@@ -86,8 +103,9 @@ class Activations:
             outputs = list(self[example[side]].values())  # type: ignore[literal-required]
             rows = rows or [output.new_empty(count, output.shape[1]) for output in outputs]
             mine = (pairs == pair).nonzero()[:, 0]
+            theirs = positions[mine]
             for into, output in zip(rows, outputs, strict=True):
-                into.index_copy_(0, mine, output.index_select(0, positions[mine]))
+                into.index_copy_(0, mine, output.index_select(0, theirs))
         return rows
 
 
@@ -95,50 +113,77 @@ def record_activations(model: Model, task: Task, folder: PathLike, **settings: A
     """Run the task's clean and corrupted prompts once, and write every sender's output to `folder`."""
     experiment = Experiment(model, task, **settings)
     folder = make_folder(folder)
+    tokens = sum(map(len, distinct_prompts(experiment.examples)))
+    size = tokens * recorded_width(experiment.config) * model.module.dtype.itemsize
+    if is_local(folder) and size > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"The activations take {decimal(size)}, and {folder} has {decimal(free)} free. Make room, or work "
+            "without the cache. In an audit, that is `circuits prune`, or `activations = false`."
+        )
     names = ["input", *(f"{kind}{layer}" for layer in range(model.graph.n_layers) for kind in "am")]
-    schema = pa.schema([("tokens", pa.list_(pa.int32())), *((name, pa.large_binary()) for name in names)])
-    shards: dict[str, list[str]] = {}
+    shards: dict[str, dict[str, Any]] = {}
     columns: dict[str, str] = {}
     done: set[str] = set()
 
-    def write(prompts: list[list[int]]) -> None:
-        batch, outputs = record_prompts(experiment.net, prompts)
-        columns.update({name: str(x.dtype).removeprefix("torch.") for name, x in zip(names, outputs, strict=True)})
-        keys = [_key(prompt) for prompt in prompts]
-        # Named by content, so that a second writer in this folder cannot replace a shard with another.
-        shard = xxhash.xxh3_64_hexdigest(" ".join([experiment.identity["weights"], *keys]).encode()) + ".parquet"
-        options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-        rows = batch.spread(torch.arange(batch.n_rows))
-        stored = [output.cpu() for output in outputs]
-        with (
-            atomic(folder / shard) as path,
-            pq.ParquetWriter(path, schema, write_page_checksum=True, **options) as file,
-        ):
-            for prompt, mine in zip(prompts, rows, strict=True):
-                cells = [[x[mine[: len(prompt)]].view(torch.uint8).numpy().tobytes()] for x in stored]
-                file.write_table(pa.table([[prompt], *cells], schema=schema))
-        shards[shard] = keys
-        done.update(keys)
-
     def write_new(examples: list[Any]) -> None:
-        prompts = {key: prompt for prompt in _prompts(examples) if (key := _key(prompt)) not in done}
-        if prompts:
-            write(list(prompts.values()))
+        prompts = {key: list(prompt) for prompt in distinct_prompts(examples) if (key := _key(prompt)) not in done}
+        if not prompts:
+            return
+        batch, outputs = record_prompts(experiment.net, list(prompts.values()))
+        columns.update({name: str(x.dtype).removeprefix("torch.") for name, x in zip(names, outputs, strict=True)})
+        arrays = [output.cpu().view(torch.uint8).numpy() for output in outputs]
+        rows = batch.spread(torch.arange(batch.n_rows)).numpy()
+        cells = (
+            (prompt, [array[mine[: len(prompt)]] for array in arrays])
+            for prompt, mine in zip(prompts.values(), rows, strict=True)
+        )
+        seed = _seed(experiment.identity["weights"], columns)
+        # Named by content, so that a second writer in this folder cannot replace a shard with another.
+        name = xxhash.xxh3_64_hexdigest(" ".join(prompts).encode(), seed) + ".parquet"
+        shards[name] = _write_shard(folder / name, names, cells, seed)
+        done.update(prompts)
 
     with experiment:
         for _ in experiment.map("Recording activations", write_new):
             pass
+    try:
+        replaced = set(Activations(folder).shards) - set(shards)
+    except UnfitCacheError:
+        replaced = set()
     index = {**header("activations", model.graph, experiment.provenance()), "columns": columns, "shards": shards}
-    replaced = set(Activations(folder).shards) - set(shards) if (folder / INDEX).is_file() else ()
     write_text(folder / INDEX, json.dumps(index))
     for shard in replaced:
         (folder / Path(shard).name).unlink(missing_ok=True)
     return Activations(folder)
 
 
-def _prompts(examples: list[Any]) -> list[list[int]]:
-    return [example[side] for example in examples for side in ("clean", "corrupted") if example[side]]
+def _write_shard(
+    path: Path, names: list[str], prompts: Iterable[tuple[list[int], list[np.ndarray]]], seed: int
+) -> dict[str, Any]:
+    """Write each prompt as a row group of its own, and give the shard's entry in the index."""
+    schema = pa.schema([("tokens", pa.list_(pa.int32())), *((name, pa.large_binary()) for name in names)])
+    listed = []
+    with atomic(path, durable=False) as scratch:
+        with pq.ParquetWriter(
+            scratch, schema, compression="none", use_dictionary=False, write_statistics=False
+        ) as file:
+            for tokens, cells in prompts:
+                file.write_table(pa.table([[tokens], *([cell.tobytes()] for cell in cells)], schema=schema))
+                listed.append([_key(tokens), _checksum(seed, tokens, cells)])
+        return {"bytes": scratch.stat().st_size, "prompts": listed}
 
 
-def _key(tokens: list[int]) -> str:
+def _key(tokens: Sequence[int]) -> str:
     return xxhash.xxh3_64_hexdigest(np.array(tokens, dtype="<i4").tobytes())
+
+
+def _seed(weights: str, columns: dict[str, str]) -> int:
+    """Ties every checksum to the index's account of what the bytes are."""
+    return xxhash.xxh3_64_intdigest(json.dumps([weights, columns]).encode())
+
+
+def _checksum(seed: int, tokens: Sequence[int], cells: Iterable[np.ndarray]) -> str:
+    digest = xxhash.xxh3_64(_key(tokens).encode(), seed)
+    for cell in cells:
+        digest.update(cell.data)
+    return digest.hexdigest()

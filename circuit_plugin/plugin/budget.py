@@ -22,11 +22,11 @@ CPU_LEAST_TOKENS = 256
 T = TypeVar("T")
 
 
-def recorded_width(graph: Graph, config: Any) -> int:
+def recorded_width(config: Any) -> int:
     """The numbers that stand for one token's senders: the input, and each layer's heads and MLP."""
     text = config.get_text_config()
-    d_head = getattr(text, "head_dim", None) or text.hidden_size // graph.n_heads
-    return text.hidden_size + graph.n_layers * (graph.n_heads * d_head + text.hidden_size)
+    d_head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    return text.hidden_size + text.num_hidden_layers * (text.num_attention_heads * d_head + text.hidden_size)
 
 
 def token_bytes(graph: Graph, config: Any, gradients: bool = True, steps: int = 1) -> int:

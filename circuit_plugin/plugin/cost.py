@@ -41,7 +41,7 @@ def estimate(module: Any, graph: Graph, lengths: list[int], paired: bool, device
     packed = weights if device.type == "cpu" and itemsize == 4 and weights <= MAX_PACKED_BYTES else 0
     per_token = token_bytes(graph, config)
     batch = max(max(lengths, default=0) * per_token, min(tokens * per_token, default_budget(device, per_token)))
-    cache = tokens * (1 + paired) * recorded_width(graph, config) * itemsize
+    cache = tokens * (1 + paired) * recorded_width(config) * itemsize
     embeddings = {module.get_input_embeddings().weight, module.get_output_embeddings().weight}
     per_pass = 2 * (module.num_parameters() - sum(weight.numel() for weight in embeddings)) / _rate(device, itemsize)
     seconds = {name: passes * tokens * per_pass for name, passes in PASSES.items()}

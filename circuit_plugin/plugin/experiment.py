@@ -19,7 +19,7 @@ from ..engine.batch import Batch
 from ..engine.record import Run, record
 from ..errors import InputError, NotFiniteError, listing, whole_number
 from ..progress import progress
-from ..tasks.encoding import Example, encode
+from ..tasks.encoding import Example, encode_usable
 from ..tasks.metrics import find_metric
 from ..tasks.task import Task
 from .budget import Batcher, default_budget, pair_bytes, token_bytes
@@ -70,10 +70,9 @@ class Experiment:
             raise InputError(f"memory is {memory!r}. Give a batch's working memory in gigabytes.")
         self.model, self.config, self.memory, self.activations = model, model.module.config, memory, activations
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-        self.task = replace(task.fit(model.tokenizer), ablation=ablation or task.ablation)
-        self.metric, self.ablation = find_metric(metric or task.metric), self.task.default_ablation
-        self.encoded = encode(self.task, model.tokenizer, self.config, self.metric, self.ablation, positions)
-        self.encoded.refuse_unusable(self.task)
+        self.task = replace(task.fit(model.tokenizer), metric=metric or task.metric, ablation=ablation or task.ablation)
+        self.metric, self.ablation = find_metric(self.task.metric), self.task.default_ablation
+        self.encoded = encode_usable(self.task, model.tokenizer, self.config, positions)
         self.examples = self.encoded.examples
         self.graph = replace(model.graph, granularity=granularity, positions=positions, spans=self.encoded.spans)
         self.identity = model.identity()
@@ -92,14 +91,6 @@ class Experiment:
         other = Experiment(self.model, task, None, ablation, self.graph.granularity, None, self.batch_size, self.memory)
         other.net = self.net
         return other
-
-    def usable_task(self) -> Task:
-        """The task without its unusable rows, so that a split divides only pairs that count."""
-        pairs = tuple(self.encoded.pairs)
-        return replace(self.task, pairs=pairs, origin={**self.task.origin, "skipped_rows": self._skipped_rows()})
-
-    def _skipped_rows(self) -> list[int]:
-        return [*self.task.origin.get("skipped_rows", []), *(row for row, _ in self.encoded.unusable)]
 
     def sample(self, count: int, seed: int) -> Experiment:
         """The same experiment on at most `count` of the pairs. Means are still those of all."""
@@ -150,7 +141,10 @@ class Experiment:
         sums = zeros(self.net, int(lengths.max()))
 
         def add(examples: list[Example]) -> Means:
-            return sum_by_position(self.net, [example["clean"] for example in examples])
+            prompts = [example["clean"] for example in examples]
+            if self.activations is not None:
+                return self.activations.sum_by_position(self.net, prompts)
+            return sum_by_position(self.net, prompts)
 
         for _, part in self.map("Averaging activations", add):
             for total, more in zip(sums, part, strict=True):
@@ -202,7 +196,7 @@ class Experiment:
                 "data": self.data_digest(),
                 "notes": self.encoded.notes,
                 **task.origin,
-                "skipped_rows": self._skipped_rows(),
+                "skipped_rows": self.encoded.skipped_rows(task),
             },
             "metric": self.metric.name,
             "sign": "a positive attribution " + ("raises" if self.metric.sign > 0 else "lowers") + " the metric",

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypedDict
 
 from ..errors import InputError, choose, listing
-from .metrics import KL, METRICS, Metric
+from .metrics import KL, METRICS, Metric, find_metric
 from .task import Messages, Pair, Task
 from .tokens import continuation, encode_text, needs_space, show
 
@@ -41,6 +41,10 @@ class Encoded:
     """Rows, each with the reason."""
     spans: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+
+    def skipped_rows(self, task: Task) -> list[int]:
+        """The rows that were left out, now or when `task` was made."""
+        return [*task.origin.get("skipped_rows", []), *(row for row, _ in self.unusable)]
 
     def refuse_unusable(self, task: Task) -> None:
         if self.examples and (task.skip_unusable or not self.unusable):
@@ -89,6 +93,25 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
     if encoder.shortened:
         result.notes.append(f"{len(encoder.shortened):,} rows have answers of several tokens, scored on the first")
     return result
+
+
+def encode_usable(task: Task, tokenizer: Any, config: Any, positions: str | None = None) -> Encoded:
+    """Encode a fitted task with its own metric and ablation. Unusable rows are refused, unless it skips them."""
+    encoded = encode(task, tokenizer, config, find_metric(task.metric), task.default_ablation, positions)
+    encoded.refuse_unusable(task)
+    return encoded
+
+
+def usable_task(task: Task, tokenizer: Any, config: Any, positions: str | None = None) -> Task:
+    """The task without its unusable rows, so that a split divides only pairs that count."""
+    task = task.fit(tokenizer)
+    encoded = encode_usable(task, tokenizer, config, positions)
+    return replace(task, pairs=tuple(encoded.pairs), origin={**task.origin, "skipped_rows": encoded.skipped_rows(task)})
+
+
+def distinct_prompts(examples: list[Example]) -> list[tuple[int, ...]]:
+    """The token ids of every clean and corrupted prompt, once each."""
+    return list(dict.fromkeys(tuple(ids) for each in examples for ids in (each["clean"], each["corrupted"]) if ids))
 
 
 def _span_names(task: Task) -> tuple[str, ...]:

@@ -2,23 +2,21 @@
 
 import json
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-from ..files import PathLike, write_text
-from ..graph.storage import FORMAT_VERSION, check_format, reading
+from ..files import PathLike, as_path, write_text
+from ..graph.storage import check_format, reading, stamp
 from .task import Pair, Task
 
 
 def save_prompts(task: Task, path: PathLike) -> None:
     """`task` is fitted to its tokenizer, and has a built-in metric."""
-    stored = {"format": "circuit-plugin/prompts", "format_version": FORMAT_VERSION}
-    write_text(path, json.dumps({**stored, "task": asdict(replace(task, refit=None))}))
+    write_text(path, json.dumps({**stamp("prompts"), "task": asdict(replace(task, refit=None))}))
 
 
 def load_prompts(path: PathLike) -> Task:
     with reading("set of prompts", path):
-        stored = json.loads(Path(path).read_bytes())
+        stored = json.loads(as_path(path).read_bytes())
         check_format("prompts", stored)
         task = stored["task"]
         pairs = tuple(Pair(**{name: _frozen(value) for name, value in pair.items()}) for pair in task["pairs"])

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
+import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..errors import InputError, choose
@@ -62,7 +63,8 @@ def load_templates(path: Path, size: int, corruption: str | None, seed: int) -> 
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
     metric = spec.metric or ("logit_diff" if spec.wrong_answer else "log_prob" if spec.answer else "kl")
-    origin = {"corruption": generator.corruption, "seed": seed}
+    digest = xxhash.xxh3_64_hexdigest(repr((spec, generator.words)).encode())
+    origin = {"corruption": generator.corruption, "seed": seed, "templates": digest}
     task = Task(path.stem, generator.pairs(size, seed, generator.words, None), metric, origin=origin)
 
     @cache

@@ -12,7 +12,7 @@ import pytest
 
 import circuit_plugin as cp
 from circuit_plugin import InputError
-from circuit_plugin.plugin.experiment import Experiment
+from circuit_plugin.tasks.encoding import usable_task
 from circuit_plugin.tasks.storage import load_prompts, save_prompts
 
 import tiny
@@ -78,7 +78,7 @@ def test_tables_in_memory_and_parquet(tmp_path):
 
 def test_skipping_a_record_keeps_the_others_on_its_line(tmp_path):
     text = " ".join(map(json.dumps, [*ROWS, {**ROWS[0], "corrupted": "so"}]))
-    usable = Experiment(tiny.model(), loaded(tmp_path, "a.jsonl", text, skip_unusable=True)).usable_task()
+    usable = usable_task(loaded(tmp_path, "a.jsonl", text, skip_unusable=True), tiny.tokenizer(), tiny.model().config)
     assert content(usable) == content(cp.load_task(ROWS))
 
 

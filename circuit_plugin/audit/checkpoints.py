@@ -1,0 +1,98 @@
+"""Find the checkpoints that an audit file names, in folders or on the hub, without reading their weights."""
+
+from __future__ import annotations
+
+import glob
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from . import folders, hub
+from .store import Store, digest
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    label: str
+    """As the audit file would name it alone: a path from that file, or `hub/id@revision`."""
+    pattern: str
+    """The entry of the audit file that found it."""
+    source: str
+    commit: str | None = None
+    """Only checkpoints on the hub have one."""
+    signature: str = ""
+    """Quick to find, and changes whenever the contents may have. Empty if nothing was found."""
+    problem: str | None = None
+    """Why it cannot be loaded now."""
+    idle: float = float("inf")
+    """Seconds since its files last changed."""
+    name: str = ""
+    """Safe as a folder and as a partition key."""
+
+    def contents(self, store: Store) -> dict[str, str]:
+        """A digest of each file that decides what is loaded. Each state of a checkpoint is read once."""
+
+        def read() -> dict[str, str]:
+            found = hub.digests(self.source, self.commit) if self.commit else folders.digests(Path(self.source))
+            self.refuse_if_changed()
+            return found
+
+        # A file can change again within one tick of the clock that stamps it, so fresh stamps prove nothing.
+        if self.idle < folders.COARSEST_TICK:
+            return read()
+        return store.note("contents", self.signature).ensure(lambda _: read())[0]
+
+    def refuse_if_changed(self) -> None:
+        """Results are filed by contents, so none may come from files that changed under it."""
+        if not self.commit and folders.signature(Path(self.source))[0] != self.signature:
+            raise InputError(f"{self.label} changed while it was being audited. Audit it again.")
+
+
+def find(pattern: str, home: Path, spacing: float = 1) -> list[Checkpoint]:
+    """What one entry of `checkpoints` stands for, in numeric order. If nothing, one checkpoint with a problem."""
+    expanded = str(Path(pattern).expanduser())
+    labels = [expanded] if (home / expanded).is_dir() else glob.glob(expanded, root_dir=home)  # noqa: PTH207
+    found = [_folder(label, pattern, home / label) for label in labels if (home / label).is_dir()]
+    problem = f"No checkpoint folder matches {pattern!r} in {home}."
+    repository, _, revision = pattern.partition("@")
+    if not found and hub.is_id(repository) and not (home / repository.split("/")[0]).is_dir():
+        try:
+            found = [
+                Checkpoint(f"{repository}@{name}" if name else repository, pattern, repository, commit, digest(commit))
+                for name, commit in hub.commits(repository, revision).items()
+            ]
+        except InputError as error:
+            problem += f" {error}"
+    if not found:
+        return [Checkpoint(pattern, pattern, pattern, problem=f"{problem} Correct that entry.")]
+    return _spaced(sorted(found, key=lambda checkpoint: numerically(checkpoint.label)), spacing)
+
+
+def numerically(label: str) -> list[Any]:
+    """Text and numbers in turn, which sorts step-2 before step-10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", label))]
+
+
+def step_of(label: str) -> int | None:
+    """The first number in the folder's own name, or in the revision."""
+    number = re.search(r"(?<![0-9])[0-9]{1,18}(?![0-9])", re.split(r"[/\\@]", label)[-1])
+    return None if number is None else int(number[0])
+
+
+def _folder(label: str, pattern: str, path: Path) -> Checkpoint:
+    signature, idle = folders.signature(path)
+    return Checkpoint(label, pattern, str(path), None, signature, folders.problem(path), idle)
+
+
+def _spaced(found: list[Checkpoint], spacing: float) -> list[Checkpoint]:
+    """The first checkpoint in each stretch between powers of `spacing`, and those that have no step."""
+    if spacing == 1:
+        return found
+    first: dict[object, Checkpoint] = {}
+    for checkpoint in found:
+        step = step_of(checkpoint.label)
+        first.setdefault(math.floor(math.log(step, spacing) + 1e-9) if step else checkpoint.label, checkpoint)
+    return list(first.values())

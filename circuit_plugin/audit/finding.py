@@ -1,0 +1,85 @@
+"""What an audit found for one checkpoint, task and method: a row of the history."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..graph.storage import check_format, stamp
+from .store import digest
+
+
+class Origin(BaseModel):
+    """Digests that say what a finding came from, and where its results are in the store."""
+
+    label: str
+    pattern: str
+    contents: str
+    shards: list[str]
+    settings: str
+    """Of the task and the method. Only findings that share it can be compared."""
+    prompts: str
+    graph: str
+    ranking: str
+    circuit: str
+    caches: list[str]
+    fingerprint: str
+    """Of all that would call for another look, and that can be told without reading the weights."""
+    signature: str
+    baseline: str | None = None
+    """The circuit that it was compared with."""
+
+
+class Finding(BaseModel):
+    """docs/formats.md describes the fields."""
+
+    checkpoint: str
+    step: int | None
+    task: str
+    method: str
+    state: str = "current"
+    status: str = ""
+    failed: list[str] = []
+    warned: list[str] = []
+    notes: dict[str, str] = {}
+    """For each check, what it saw."""
+    baseline: str | None = None
+    metric_name: str
+    model_metric: float
+    empty_metric: float
+    gap: float
+    learned: bool
+    metric: float
+    kl: float
+    faithfulness: float | None
+    behaviour: float | None = None
+    baseline_faithfulness: float | None = None
+    overlap: float | None = None
+    weighted_overlap: float | None = None
+    rank_correlation: float | None = None
+    resampled_overlap: float | None = None
+    resampled_weighted_overlap: float | None = None
+    previous_overlap: float | None = None
+    edges: list[str]
+    scores: list[float]
+    weights: str
+    first_audited: datetime
+    origin: Origin
+
+    @property
+    def key(self) -> str:
+        return digest(self.origin.label, self.origin.contents, self.task, self.method)
+
+    def summary(self) -> dict[str, Any]:
+        """Its status and figures, for JSON."""
+        return self.model_dump(mode="json", exclude={"origin", "edges", "scores"})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**stamp("finding"), **self.model_dump(mode="json")}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Finding:
+        check_format("finding", stored)
+        return cls.model_validate(stored)

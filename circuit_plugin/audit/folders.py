@@ -1,0 +1,82 @@
+"""A checkpoint's files: which of them matter, whether they are all there, and what they hold."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from fnmatch import fnmatch
+from pathlib import Path
+
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from .store import digest
+
+MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+TOKENIZER_FILES = (
+    *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template*"),
+)
+BASE = "base/"
+"""Marks the files of the model that an adapter is applied to."""
+COARSEST_TICK = 2.0
+"""Seconds. No common file system stamps changes more coarsely."""
+
+
+def is_among(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name.removeprefix(BASE), pattern) for pattern in patterns)
+
+
+def signature(folder: Path) -> tuple[str, float]:
+    """A digest of the files' sizes and stamps, which renaming the folder keeps, and seconds since the latest."""
+    try:
+        stats = {name: path.stat() for name, path in _files(folder).items()}
+        changed = max(max(stat.st_mtime, stat.st_ctime) for stat in list(stats.values()) or [folder.stat()])
+    except OSError:  # A trainer is deleting or replacing it.
+        return "unreadable", 0.0
+    marks = {name: (stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
+    return digest(marks), abs(time.time() - changed)
+
+
+def digests(folder: Path) -> dict[str, str]:
+    found = {}
+    for name, path in _files(folder).items():
+        with path.open("rb") as file:
+            found[name] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    return found
+
+
+def problem(folder: Path) -> str | None:
+    """What a folder lacks of a fully written checkpoint."""
+    try:
+        names = {path.name for path in folder.iterdir()}
+        needed = set() if "adapter_config.json" in names else {"config.json"}
+        for index in folder.glob("*.safetensors.index.json"):
+            needed |= set(json.loads(index.read_bytes())["weight_map"].values())
+        shards = sorted(name for name in names if name.endswith(".safetensors"))
+        if missing := sorted(needed - names):
+            return f"{folder} lacks {missing[0]}. Save or copy the checkpoint again."
+        if not shards:
+            return f"{folder} has no weights in safetensors files. Save them in that format: pickles are never opened."
+        for shard in shards:
+            with safe_open(folder / shard, "numpy"):  # Checks the file's length against its header.
+                pass
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
+        return f"{folder} is damaged or half written ({error}). Save or copy the checkpoint again."
+    return None
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    """The files that loading reads. An optimizer's state, for one, is not among them."""
+    files = _own_files(folder)
+    try:
+        base = Path(json.loads(files["adapter_config.json"].read_bytes())["base_model_name_or_path"])
+    except (ValueError, LookupError, TypeError):
+        return files
+    return files | {BASE + name: path for name, path in (_own_files(base) if base.is_dir() else {}).items()}
+
+
+def _own_files(folder: Path) -> dict[str, Path]:
+    paths = sorted(folder.iterdir())
+    return {path.name: path for path in paths if is_among(path.name, MODEL_FILES + TOKENIZER_FILES) and path.is_file()}

@@ -1,0 +1,222 @@
+"""The steps for one checkpoint and task: prompts → activations → ranking → circuit → evaluation → drift.
+
+Each step first sees to those before it, and does its own work only if the store lacks the result. It then
+copies the result to a folder named after the checkpoint, the task and the method, where people look for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from ..errors import choose
+from ..files import has_content, write_bytes
+from ..graph import Circuit, Ranking
+from ..graph.ranking import load_edges
+from ..tasks.storage import load_prompts
+from .caches import Cache
+from .drift import drift
+from .prompts import PARTS, Split
+from .store import Entry, Facts, code_version, digest
+from .weights import Weights
+
+if TYPE_CHECKING:
+    from ..tasks.task import Task
+    from .audit import Audit, Method
+    from .checkpoints import Checkpoint
+    from .finding import Finding
+
+T = TypeVar("T")
+RUNNING = ("engine", "graph", "models", "plugin", "tasks")
+"""The packages whose code decides what a run of the model gives."""
+FILES = {
+    "ranking": "ranking.parquet",
+    "circuit": "circuit.json",
+    "evaluation": "evaluation.json",
+    "drift": "drift.json",
+}
+TOP_EDGES = 10
+
+
+@dataclass(frozen=True)
+class Made:
+    """A step's result."""
+
+    entry: Entry
+    facts: Facts
+    reused: bool
+
+
+class Partition:
+    def __init__(self, audit: Audit, checkpoint: Checkpoint, task: str) -> None:
+        self.audit, self.checkpoint, self.task = audit, checkpoint, task
+        self.folder = audit.output / checkpoint.name / task
+        self._made: dict[str, Made] = {}
+
+    def __repr__(self) -> str:
+        return f"Partition({self.checkpoint.name!r}, {self.task!r})"
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(self.audit, self.checkpoint)
+
+    def prompts(self, part: str) -> Made:
+        """`part` is "train" or "test"."""
+        return self._make(self._prompts_entry(choose("part", part, PARTS)), lambda path: self._split.write(part, path))
+
+    def pairs(self, part: str) -> Task:
+        return load_prompts(self.prompts(part).entry.path)
+
+    def cache(self, part: str) -> Cache:
+        return Cache(self, part)
+
+    def caches_to_record(self) -> list[Cache]:
+        """Those that are damaged, and those that are absent although a step still has to read them."""
+        needed = {
+            "train": any(self._reads_cache(name) and not self.entry("ranking", name).facts() for name in self._methods),
+            "test": any(
+                self._reads_cache(name) and not self.entry("evaluation", name).facts() for name in self._methods
+            ),
+        }
+        caches = [self.cache(part) for part in PARTS if self.audit.settings.activations]
+        return [cache for cache in caches if cache.is_damaged() or (needed[cache.part] and not cache.is_whole())]
+
+    def ranking(self, method: str) -> Made:
+        def make(path: Path) -> Facts:
+            from ..methods.discover import discover
+
+            ranking = self._search(discover, method)
+            ranking.save(path)
+            return {"top": {name: ranking[name] for name in ranking.graph.names(ranking.order[:TOP_EDGES])}}
+
+        return self._publish("ranking", method, self._make(self.entry("ranking", method), make))
+
+    def circuit(self, method: str) -> Made:
+        ranking = self.ranking(method)
+
+        def make(path: Path) -> Facts:
+            circuit = Ranking.load(ranking.entry.path).chosen(self._methods[method].edges)
+            circuit.save(path)
+            return {"edges": len(circuit), "nodes": len(circuit.nodes), "graph": digest(asdict(circuit.graph))}
+
+        return self._publish("circuit", method, self._make(self.entry("circuit", method), make))
+
+    def evaluation(self, method: str) -> Made:
+        return self._publish("evaluation", method, self.measure(self.circuit(method).entry, method))
+
+    def drift(self) -> list[Finding]:
+        """Compare each method's circuit with the baseline's, add that to the history, and raise any alert."""
+        return drift(self)
+
+    def measure(self, circuit: Entry, method: str) -> Made:
+        """Evaluate a stored circuit, this checkpoint's or another's, on the test pairs."""
+
+        def make(path: Path) -> Facts:
+            from ..evaluation.evaluate import evaluate
+
+            chosen = self._methods[method]
+            settings = {name: chosen.options[name] for name in ("batch_size", "memory") if name in chosen.options}
+            work = partial(evaluate, unrelated=self._unrelated(method, 1), **settings)
+            result = self._run(work, "test", method, Circuit.load(circuit.path))
+            result.save(path)
+            gaps = result.pair_gap
+            figures = ("metric_name", "metric", "kl", "faithfulness", "model_metric", "empty_metric")
+            facts = {name: getattr(result, name) for name in figures} | {"gap": float(gaps.mean())}
+            return facts | {"spread": float(gaps.std()), "weights": result.provenance["model"]["weights"]}
+
+        return self._make(self._evaluation_entry(circuit.key), make)
+
+    def resampled(self, method: str) -> Facts:
+        """The least overlap, and weighted overlap, of this circuit with those from resampled prompts."""
+
+        def make(_: Path) -> Facts:
+            from ..evaluation.compare import compare
+            from ..methods.resample import resample
+
+            circuit, size = Circuit.load(self.circuit(method).entry.path), self._methods[method].edges
+            others = self._search(partial(resample, repeats=self.audit.settings.checks.resamples), method)
+            found = [compare(circuit, other, size) for other in others]
+            return {name: min(getattr(each, name) for each in found) for name in ("overlap", "weighted_overlap")}
+
+        return self._make(self.resampled_entry(self.entry("circuit", method).key), make).facts
+
+    def resampled_entry(self, circuit: str) -> Entry:
+        return self.audit.store.note("resampled", digest(circuit, self.audit.settings.checks.resamples))
+
+    def entry(self, step: str, method: str) -> Entry:
+        """Where a method's "ranking", "circuit" or "evaluation" is stored, whether or not it is there yet."""
+        chosen, store = self._methods[choose("method", method, self._methods)], self.audit.store
+        pairs = self.prompts("train").facts["content"]
+        ranking = digest(self.weights.key, pairs, chosen.key, code_version("methods", *RUNNING))
+        if step == "ranking":
+            return store.entry(step, ranking, ".parquet")
+        circuit = digest(ranking, chosen.edges)
+        return store.entry(step, circuit) if step == "circuit" else self._evaluation_entry(circuit)
+
+    def is_intact(self) -> bool:
+        """Whether every result is stored and copied to this partition's folder, and no cache is damaged."""
+        if not all(self._prompts_entry(part).facts() for part in PARTS):
+            return False
+        for method in self._methods:
+            for step in ("ranking", "circuit", "evaluation"):
+                entry = self.entry(step, method)
+                if not entry.facts() or not has_content(self.folder / method / FILES[step], entry.path.read_bytes()):
+                    return False
+            if not (self.folder / method / FILES["drift"]).exists():
+                return False
+        return not self.caches_to_record()
+
+    @property
+    def _methods(self) -> dict[str, Method]:
+        return self.audit.methods
+
+    @cached_property
+    def _split(self) -> Split:
+        return Split(self.audit.tasks[self.task], self.weights)
+
+    def _prompts_entry(self, part: str) -> Entry:
+        key = digest(self.audit.task_keys[self.task], part, self.weights.reading_key, code_version("models", "tasks"))
+        return self.audit.store.entry("prompts", key)
+
+    def _evaluation_entry(self, circuit: str) -> Entry:
+        key = digest(self.weights.key, self.prompts("test").facts["content"], circuit, code_version("evaluation"))
+        return self.audit.store.entry("evaluation", key)
+
+    def _make(self, entry: Entry, make: Callable[[Path], Facts]) -> Made:
+        if entry.key not in self._made:
+            self._made[entry.key] = Made(entry, *entry.ensure(make))
+        return self._made[entry.key]
+
+    def _publish(self, step: str, method: str, made: Made) -> Made:
+        folder, content = self.folder / method, made.entry.path.read_bytes()
+        if not has_content(folder / FILES[step], content):
+            # What followed from an earlier result must never lie beside this one.
+            for later in list(FILES)[: list(FILES).index(step) : -1]:
+                (folder / FILES[later]).unlink(missing_ok=True)
+            write_bytes(folder / FILES[step], content)
+        return made
+
+    def _reads_cache(self, method: str) -> bool:
+        """A method's own metric or ablation can need other tokens than the task's."""
+        return self.audit.settings.activations and not {"metric", "ablation"} & set(self._methods[method].options)
+
+    def _unrelated(self, method: str, half: int) -> list[Task]:
+        return [task.split(seed=self.audit.settings.seed)[half] for task in self._methods[method].unrelated]
+
+    def _search(self, search: Callable[..., T], method: str) -> T:
+        chosen = self._methods[method]
+        options = {name: load_edges(x) if isinstance(x, Path) else x for name, x in chosen.options.items()}
+        if chosen.unrelated:
+            options["unrelated"] = self._unrelated(method, 0)
+        work = partial(search, resume=self.audit.store.folder / "progress", **options)
+        return self._run(work, "train", method, chosen.name)
+
+    def _run(self, work: Callable[..., T], part: str, method: str, argument: object) -> T:
+        """Call `discover`, `evaluate` or the like with the model, the pairs of `part` and their cache."""
+        call = partial(work, self.weights.model(), self.pairs(part), argument)
+        result = self.cache(part).use(lambda cache: call(activations=cache)) if self._reads_cache(method) else call()
+        self.checkpoint.refuse_if_changed()
+        return result

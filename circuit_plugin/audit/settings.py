@@ -1,0 +1,87 @@
+"""The keys of an audit file. docs/audits.md describes them."""
+
+from __future__ import annotations
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from ..errors import InputError, choose
+from ..methods.catalogue import DEFAULT_METHOD
+
+T = TypeVar("T")
+Several = Annotated[list[T], BeforeValidator(lambda x: x if isinstance(x, list) else [x]), Field(min_length=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, keys: Any) -> Any:
+        for key in keys if isinstance(keys, dict) else ():
+            if key not in cls.model_fields and key in Settings.model_fields:
+                raise InputError(f"`{key}` belongs to no table. Move it above the first heading in brackets.")
+            choose("key", key, cls.model_fields)
+        return keys
+
+
+class Checks(_Table):
+    baseline: str | None = None
+    min_behaviour: Share = 0.7
+    max_faithfulness_loss: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.2
+    max_change: Share | None = None
+    resamples: Annotated[int, Field(ge=1, le=100)] = 2
+    webhook: str | None = None
+
+
+class Celery(_Table):
+    broker: str
+    backend: str | None = None
+
+
+class Settings(_Table):
+    output: str = "runs"
+    checkpoints: Several[Annotated[str, Field(min_length=1)]]
+    spacing: Annotated[float, Field(ge=1)] = 1
+    tokenizer: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    tasks: Several[str | dict[str, Any]]
+    methods: Several[str | dict[str, Any]] = [DEFAULT_METHOD]
+    edges: Annotated[int, Field(ge=1)] | None = None
+    seed: Annotated[int, Field(ge=0)] = 0
+    split_by: str | None = None
+    activations: bool = True
+    watch: bool = True
+    schedule: str | None = None
+    timezone: str = "UTC"
+    models_at_once: Annotated[int, Field(ge=1, le=1000)] = 1
+    checks: Checks = Field(default_factory=Checks)
+    celery: Celery | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Settings:
+        try:
+            return cls.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(part for part in fault["loc"] if isinstance(part, str) and part != "str")
+            reason = fault.get("ctx", {}).get("error") or f"{fault['msg']}. Correct that key."
+            raise InputError(f"In {path}{f', `{place}`' * bool(place)}: {reason}") from error
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {path} as TOML in UTF-8: {error}") from error
+
+
+def secret(key: str, text: str) -> str:
+    """An address that may hold a password, and so may be given as $VARIABLE. Messages never repeat it."""
+    if not (variable := re.fullmatch(r"\$\{?(\w+)\}?", text)):
+        return text
+    if not os.environ.get(variable[1]):
+        raise InputError(f"`{key}` is the environment variable {variable[1]}, which is not set. Set it.")
+    return os.environ[variable[1]]

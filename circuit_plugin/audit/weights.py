@@ -1,0 +1,80 @@
+"""One checkpoint under an audit's settings: what identifies it, and the one model that a process holds."""
+
+from __future__ import annotations
+
+import gc
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ..errors import InputError
+from .folders import MODEL_FILES, is_among
+from .store import digest
+
+if TYPE_CHECKING:
+    from ..plugin.model import Model
+    from .audit import Audit
+    from .checkpoints import Checkpoint
+
+_held: dict[str, Model] = {}
+
+
+def release_model() -> None:
+    if _held:
+        _held.clear()
+        gc.collect()  # nnsight's wrappers and the modules refer to each other.
+
+
+class Weights:
+    def __init__(self, audit: Audit, checkpoint: Checkpoint) -> None:
+        if checkpoint.problem:
+            raise InputError(checkpoint.problem)
+        self.audit, self.checkpoint, self.settings = audit, checkpoint, audit.settings
+        self.files = checkpoint.contents(audit.store)
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of all that decides the model's outputs."""
+        files = {name: value for name, value in self.files.items() if is_among(name, MODEL_FILES)}
+        return digest(files, self.settings.dtype, (self.settings.device or "").partition(":")[0])
+
+    @cached_property
+    def reading_key(self) -> str:
+        """A digest of all that decides how prompts become tokens: the tokenizer, and the config's limits."""
+        other = self.audit.tokenizer and self.audit.tokenizer.contents(self.audit.store)
+        kept = [
+            {name: x for name, x in files.items() if ".safetensors" not in name} for files in (self.files, other or {})
+        ]
+        return digest(kept, self.settings.dtype, self.settings.device)
+
+    @property
+    def shards(self) -> list[str]:
+        return sorted(value for name, value in self.files.items() if name.endswith(".safetensors") and "/" not in name)
+
+    def tokenizer(self) -> Any:
+        from ..models.loading import load_tokenizer
+
+        where = self.audit.tokenizer or self.checkpoint
+        tokenizer = load_tokenizer(where.source, where.commit)
+        where.refuse_if_changed()
+        return tokenizer
+
+    def config(self) -> Any:
+        from ..models.loading import load_config
+
+        return load_config(self.checkpoint.source, self.checkpoint.commit)
+
+    def model(self) -> Model:
+        from ..plugin.loading import load
+
+        # Weights may be mapped from their files, so a model is only as good as those files' signature.
+        key = digest(self.checkpoint.source, self.checkpoint.signature, self.key, self.reading_key)
+        if key not in _held:
+            release_model()
+            _held[key] = load(
+                self.checkpoint.source,
+                revision=self.checkpoint.commit,
+                tokenizer=self.tokenizer(),
+                device=self.settings.device,
+                dtype=self.settings.dtype,
+            )
+        return _held[key]

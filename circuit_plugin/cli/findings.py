@@ -1,0 +1,67 @@
+"""An audit's findings as people read them in a terminal."""
+
+from __future__ import annotations
+
+import json
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.table import Table
+
+from .summary import out, print_json, print_result
+
+if TYPE_CHECKING:
+    from ..audit.finding import Finding
+
+FIGURES = {"faithfulness": "Faithfulness", "baseline_faithfulness": "Baseline's\ncircuit", "overlap": "Overlap"}
+
+
+def print_audit(output: Path, findings: list[Finding], failures: list[dict[str, str]], as_json: bool) -> None:
+    folders = [output / each.checkpoint / each.task / each.method for each in findings]
+
+    def evaluation(folder: Path) -> dict[str, Any]:
+        return json.loads((folder / "evaluation.json").read_bytes())
+
+    if as_json:
+        results = [evaluation(folder) | each.summary() for folder, each in zip(folders, findings, strict=True)]
+        print_json({"results": results, "failures": failures})
+        return
+    if len(findings) == 1:
+        from ..graph import Circuit
+
+        print_result(evaluation(folders[0]), Circuit.load(folders[0] / "circuit.json"), "held-out pairs")
+        out.print()
+    _print_findings(findings, failures)
+    out.print(f"Saved in {output}", soft_wrap=True)
+
+
+def _print_findings(findings: list[Finding], failures: list[dict[str, str]]) -> None:
+    """A table for each task and method, then every failed check, warning and partition that was not audited."""
+    for (task, method), group in groupby(sorted(findings, key=_series), _series):
+        rows = list(group)
+        table = Table(title=f"{task}, by {method}", title_justify="left", title_style="bold", box=None, pad_edge=False)
+        table.add_column("Checkpoint", overflow="fold")
+        table.add_column("Status", no_wrap=True)
+        for heading in (rows[0].metric_name, *FIGURES.values()):
+            table.add_column(heading, justify="right", no_wrap=True)
+        for row in rows:
+            figures = ["" if (value := getattr(row, name)) is None else f"{value:.2f}" for name in FIGURES]
+            style = "red" if row.failed else "yellow" if row.warned else None
+            table.add_row(row.checkpoint, row.status, f"{row.model_metric:.3f}", *figures, style=style)
+        out.print(table)
+        out.print()
+    for finding in findings:
+        for word, checks in [("FAILED", finding.failed), ("Warning", finding.warned)]:
+            for check in checks:
+                where = f"{finding.checkpoint}, {finding.task}, {finding.method}"
+                out.print(f"{word} {where}: {finding.notes[check]}", soft_wrap=True)
+    for failure in failures:
+        out.print("NOT AUDITED {checkpoint}, {task}: {reason}".format(**failure), soft_wrap=True)
+    count = sum(len(finding.failed) for finding in findings)
+    verdict = f"{count:,} check{'s' * (count != 1)} failed." if count else "No check failed."
+    out.print(verdict + f" Partitions that could not be audited: {len(failures):,}." * bool(failures), style="bold")
+
+
+def _series(finding: Finding) -> tuple[str, str]:
+    return finding.task, finding.method

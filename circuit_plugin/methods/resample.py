@@ -1,0 +1,30 @@
+"""How much a method's result owes to the pairs that it happened to be given."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..errors import whole_number
+from ..plugin.experiment import check_inputs
+from .catalogue import DEFAULT_METHOD
+from .discover import discover
+
+if TYPE_CHECKING:
+    from ..graph import Ranking
+    from ..plugin.model import Model
+    from ..tasks.task import Task
+
+
+def resample(
+    model: Model, task: Task, method: str = DEFAULT_METHOD, *, repeats: int = 5, seed: int = 0, **options: Any
+) -> list[Ranking]:
+    """Run `discover` on `repeats` bootstrap samples of the pairs, each with a seed of its own."""
+    check_inputs(model, task)
+    task, rankings = task.fit(model.tokenizer), []
+    for number in range(1, whole_number("repeats", repeats) + 1):
+        pairs = random.Random(f"{whole_number('seed', seed, 0)} {number}").choices(task.pairs, k=len(task))
+        sample = replace(task, pairs=tuple(pairs), origin={**task.origin, "resample": number})
+        rankings.append(discover(model, sample, method, seed=seed + number, **options))
+    return rankings

@@ -1,0 +1,78 @@
+"""`circuits ui`: the real web server and daemon, and a real browser."""
+
+import json
+import re
+import shutil
+from contextlib import suppress
+
+import dagster as dg
+import pyarrow.parquet as pq
+import pytest
+from playwright.sync_api import expect
+
+import servers
+from processes import CIRCUITS, free_port, wait_until
+
+pytestmark = pytest.mark.integration
+
+
+class Ui:
+    def __init__(self, processes, **keys):
+        self.folder, port = processes.folder, free_port()
+        keys = {"checkpoints": ["training/step-*"], "tasks": ["pairs.csv"], "methods": ["eap"], "edges": 4} | keys
+        (self.folder / "audit.toml").write_text("".join(f"{key} = {json.dumps(x)}\n" for key, x in keys.items()))
+        self.url = f"http://127.0.0.1:{port}"
+        self.process = processes.start(CIRCUITS, "ui", "audit.toml", "--port", port, ready=self.url)
+
+    def runs(self):
+        """Each run's checkpoint, status and cause, oldest first."""
+        with dg.DagsterInstance.from_config(str(self.folder / "runs/_dagster")) as instance:
+            runs = instance.get_runs(ascending=True)
+        causes = [next((x for x in ("sensor", "schedule") if f"dagster/{x}_name" in run.tags), "user") for run in runs]
+        return [(x.tags["dagster/partition/checkpoint"], x.status.value, y) for x, y in zip(runs, causes, strict=True)]
+
+    def audited(self, count):
+        """Waits for this many runs to succeed, and gives the history's statuses."""
+        wait_until(lambda: [run[1] for run in self.runs()].count("SUCCESS") >= count, self.process.log)
+        return pq.read_table(self.folder / "runs/history.parquet")["status"].to_pylist()
+
+
+def test_a_click_materializes_the_assets_and_the_schedule_audits_what_is_new(processes, page, saved):
+    ui = Ui(processes, watch=False)
+    page.goto(f"{ui.url}/asset-groups/circuits")
+    page.get_by_role("button", name=re.compile("Materialize all")).click(timeout=120_000)
+    dialog = page.get_by_role("dialog")
+    with suppress(AssertionError):
+        expect(dialog.get_by_role("button", name="All").first).to_be_visible()
+    page.screenshot(path="/tmp/shot1.png")
+    for button in dialog.get_by_role("button", name="All", exact=True).all():
+        button.click()
+    page.screenshot(path="/tmp/shot2.png")
+    dialog.get_by_role("button", name=re.compile("Launch")).click()
+    assert ui.audited(1) == ["baseline"] and ui.runs() == [("training_step-1", "SUCCESS", "user")]
+    assert "already running" in processes.run(CIRCUITS, "ui", "audit.toml", "--port", free_port()).stderr
+
+    processes.kill(ui.process)
+    shutil.copytree(saved / "noisy", ui.folder / "training/step-2")
+    ui = Ui(processes, watch=False, schedule="* * * * *")
+    assert ui.audited(2) == ["baseline", "stable"] and ui.runs()[1:] == [("training_step-2", "SUCCESS", "schedule")]
+
+
+def test_the_sensor_audits_new_folders_and_hub_revisions_unasked(processes, page, saved):
+    hub = servers.Hub()
+    hub.push("step2", saved / "noisy")
+    with servers.serving(hub) as address:
+        processes.environment["HF_ENDPOINT"] = address
+        ui = Ui(processes, checkpoints=["training/step-*", "team/model@step*"])
+        wait_until(lambda: "STARTED" in [run[1] for run in ui.runs()], ui.process.log)
+        processes.kill(ui.process)  # Its run holds the pool's only slot.
+        ui = Ui(processes, checkpoints=["training/step-*", "team/model@step*"])
+        assert ui.audited(2) == ["baseline", "stable"]
+        hub.push("step10", saved / "moved")
+        shutil.copytree(saved / "lost", ui.folder / "training/step-3")
+        statuses = wait_until(lambda: len(found := ui.audited(4)) == 4 and found, ui.process.log)
+    assert statuses == ["baseline", "behaviour lost", "stable", "different circuit"]
+    assert {cause for _, _, cause in ui.runs()} == {"sensor"}
+    page.goto(f"{ui.url}/assets/drift?view=checks")
+    expect(page.get_by_text("distinct_weights").first).to_be_visible(timeout=60_000)
+    page.screenshot(path="/tmp/shot3.png")

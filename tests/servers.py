@@ -1,0 +1,73 @@
+"""Small servers on loopback: a stand-in for the Hugging Face hub, and a webhook's receiver."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+@contextmanager
+def serving(answer):
+    """`answer(path, body)` gives a status, a body and headers. Yields the server's URL."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, content, headers = answer(unquote(urlsplit(self.path).path), body)
+            self.send_response(status)
+            for name, value in {"Content-Length": len(content), **headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else content)
+
+        do_HEAD = do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.server_port}"
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+class Hub:
+    """One repository, team/model. Each of its `branches` is a folder of files."""
+
+    def __init__(self):
+        self.branches = {}
+        self.commits = {}
+
+    def push(self, branch, folder):
+        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        commit = hashlib.sha1(repr((branch, files)).encode()).hexdigest()
+        self.branches[branch], self.commits[commit] = commit, files
+
+    def __call__(self, path, _):
+        def reply(value):
+            return 200, json.dumps(value).encode(), {"Content-Type": "application/json"}
+
+        if path == "/api/models/team/model/refs":
+            refs = [{"name": b, "ref": f"refs/heads/{b}", "targetCommit": c} for b, c in self.branches.items()]
+            return reply({"branches": refs, "tags": [], "converts": []})
+        if "team/model" not in path:
+            return 404, b"", {"X-Error-Code": "RepoNotFound"}
+        action, revision, name = [*path.partition("team/model")[2].split("/", 3)[1:], "", "", ""][:3]
+        commit = self.branches.get(revision or "main", revision)
+        if commit not in self.commits:
+            return 404, b"", {"X-Error-Code": "RevisionNotFound"}
+        files = self.commits[commit]
+        blobs = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if action in ("", "revision"):
+            siblings = [{"rfilename": name, "blobId": blob} for name, blob in blobs.items()]
+            return reply({"id": "team/model", "sha": commit, "siblings": siblings})
+        if action == "tree" and not name:
+            return reply([{"type": "file", "path": n, "size": len(files[n]), "oid": blobs[n]} for n in files])
+        if name not in files:
+            return 404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+        return 200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{blobs[name]}"'}
