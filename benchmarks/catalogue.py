@@ -8,6 +8,7 @@ from typing import Any
 BENCHMARKS = {
     **dict.fromkeys(["speed", "growth", "mask-step", "lengths"], "speed"),
     **dict.fromkeys(["methods", "default-method", "unrelated", "spans"], "quality"),
+    **dict.fromkeys(["audit", "audit-memory", "sensor", "drift"], "audits"),
 }
 QUICK = ["speed", "growth", "mask-step", "lengths"]
 

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from contextlib import suppress
 
 import dagster as dg
 import pyarrow.parquet as pq
@@ -37,25 +36,22 @@ class Ui:
         return pq.read_table(self.folder / "runs/history.parquet")["status"].to_pylist()
 
 
-def test_a_click_materializes_the_assets_and_the_schedule_audits_what_is_new(processes, page, saved):
+def test_clicks_backfill_the_assets_and_the_schedule_audits_what_is_new(processes, page, saved):
+    shutil.copytree(saved / "seed-1", processes.folder / "training/step-10")
     ui = Ui(processes, watch=False)
     page.goto(f"{ui.url}/asset-groups/circuits")
     page.get_by_role("button", name=re.compile("Materialize all")).click(timeout=120_000)
     dialog = page.get_by_role("dialog")
-    with suppress(AssertionError):
-        expect(dialog.get_by_role("button", name="All").first).to_be_visible()
-    page.screenshot(path="/tmp/shot1.png")
-    for button in dialog.get_by_role("button", name="All", exact=True).all():
-        button.click()
-    page.screenshot(path="/tmp/shot2.png")
-    dialog.get_by_role("button", name=re.compile("Launch")).click()
-    assert ui.audited(1) == ["baseline"] and ui.runs() == [("training_step-1", "SUCCESS", "user")]
+    for dimension in range(2):
+        dialog.get_by_role("button", name="All", exact=True).nth(dimension).click()
+    dialog.get_by_role("button", name=re.compile("Launch backfill")).click()
+    assert len(ui.audited(2)) == 2 and [cause for _, _, cause in ui.runs()] == ["user"] * 2
     assert "already running" in processes.run(CIRCUITS, "ui", "audit.toml", "--port", free_port()).stderr
 
     processes.kill(ui.process)
     shutil.copytree(saved / "noisy", ui.folder / "training/step-2")
     ui = Ui(processes, watch=False, schedule="* * * * *")
-    assert ui.audited(2) == ["baseline", "stable"] and ui.runs()[1:] == [("training_step-2", "SUCCESS", "schedule")]
+    assert ui.audited(3)[:2] == ["baseline", "stable"] and ui.runs()[2] == ("training_step-2", "SUCCESS", "schedule")
 
 
 def test_the_sensor_audits_new_folders_and_hub_revisions_unasked(processes, page, saved):
@@ -75,4 +71,3 @@ def test_the_sensor_audits_new_folders_and_hub_revisions_unasked(processes, page
     assert {cause for _, _, cause in ui.runs()} == {"sensor"}
     page.goto(f"{ui.url}/assets/drift?view=checks")
     expect(page.get_by_text("distinct_weights").first).to_be_visible(timeout=60_000)
-    page.screenshot(path="/tmp/shot3.png")
