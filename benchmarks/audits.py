@@ -65,7 +65,7 @@ def audit(*methods: str) -> Figures:
 
 def audit_memory() -> Figures:
     """The peak memory of an audit by EAP, on 256 pairs and on ten times as many."""
-    figures = {}
+    figures: Figures = {}
     for pairs in (256, 2560):
         with TemporaryDirectory() as folder:
             seconds, peak, _ = _command(CIRCUITS, "audit", _write(folder, GPT2, "eap", pairs), "--json")
