@@ -6,9 +6,10 @@ from typing import Any
 
 # Each is the function of that name in the module given here.
 BENCHMARKS = {
-    **dict.fromkeys(["speed", "growth", "mask-step", "lengths"], "speed"),
+    **dict.fromkeys(["speed", "growth", "mask-step", "streaming", "lengths"], "speed"),
     **dict.fromkeys(["methods", "default-method", "unrelated", "spans"], "quality"),
     **dict.fromkeys(["audit", "audit-memory", "sensor", "drift"], "audits"),
+    "remote": "remote",
 }
 QUICK = ["speed", "growth", "mask-step", "lengths"]
 

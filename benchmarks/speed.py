@@ -51,6 +51,16 @@ def mask_step() -> Figures:
     return {f"step_on_{name}_pairs_F": value / forward for name, value in each.items()}
 
 
+def streaming() -> Figures:
+    """Peak memory after 60 steps of Edge Pruning on 1,000 pairs, then on 100,000."""
+    model, figures = cp.load(GPT2), {}
+    for size in (1000, 100_000):
+        task = cp.load_task("ioi", size=size)
+        work = partial(cp.discover, model, task, "edge-pruning", edges=len(model.graph), steps=60)
+        figures |= {f"seconds_{size}": timed(work)[0], f"peak_GB_{size}": peak_gigabytes()}
+    return figures
+
+
 def growth() -> Figures:
     """Peak memory after EAP and evaluation on 128 pairs, then on ten times as many."""
     model, (train, _) = cp.load(GPT2), reference_pairs()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .plugin.activations import Activations, record_activations
     from .plugin.loading import load
     from .plugin.model import Model
+    from .remote.server import Server
     from .tasks.loading import load_task
     from .tasks.task import Pair, Task
 
@@ -43,6 +44,7 @@ _MODULES = {
     "plugin.activations": ["Activations", "record_activations"],
     "plugin.loading": ["load"],
     "plugin.model": ["Model"],
+    "remote.server": ["Server"],
     "tasks.loading": ["load_task"],
     "tasks.task": ["Pair", "Task"],
 }
@@ -61,6 +63,7 @@ __all__ = [
     "Ranking",
     "Result",
     "Roc",
+    "Server",
     "Task",
     "check",
     "compare",

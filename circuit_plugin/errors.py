@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
-from numbers import Integral
+from numbers import Integral, Real
 
 
 class InputError(ValueError):
@@ -49,6 +49,12 @@ def share(name: str, value: object) -> float:
     if not isinstance(value, int | float) or not 0 < value <= 1:
         raise InputError(f"{name} is {value!r}. Give a share above 0 and at most 1, such as 0.85.")
     return value
+
+
+def positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < float("inf"):
+        raise InputError(f"{name} is {value!r}. Give a number above zero.")
+    return float(value)
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

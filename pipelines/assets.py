@@ -14,6 +14,7 @@ from circuit_plugin.audit.partition import Made, Partition
 from circuit_plugin.audit.prompts import PARTS
 from circuit_plugin.audit.store import digest
 from circuit_plugin.audit.verdict import CHECKS
+from circuit_plugin.audit.webhook import alert_not_audited
 
 from .names import POOL, Names
 
@@ -33,7 +34,7 @@ def activations(partition: Partition, context: dg.AssetExecutionContext) -> dg.M
 
     They are recorded if a later step needs them, or if this asset is materialized alone.
     """
-    caches = [partition.cache(part) for part in PARTS if partition.audit.settings.activations]
+    caches = partition.caches()
     alone = context.run.asset_selection == {context.asset_key}
     recorded = [not cache.ensure()[1] for cache in (caches if alone else partition.caches_to_record())]
     held = {cache.part: (cache.folder, facts) for cache in caches if (facts := cache.entry.facts())}
@@ -120,10 +121,14 @@ def _asset(names: Names, step: Step) -> dg.AssetsDefinition:
     )
     def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
         keys = partitions.get_partition_key_from_str(context.partition_key).keys_by_dimension
+        partition = _partition(context.run.run_id, names.audit.path, keys["checkpoint"], keys["task"])
         try:
-            return step(_partition(context.run.run_id, names.audit.path, keys["checkpoint"], keys["task"]), context)
-        except InputError as error:
-            raise dg.Failure(str(error), allow_retries=False) from None
+            return step(partition, context)
+        except Exception as error:
+            alert_not_audited(partition, str(error))
+            if isinstance(error, InputError):
+                raise dg.Failure(str(error), allow_retries=False) from None
+            raise
 
     return asset
 

@@ -53,6 +53,7 @@ def schedule(names: Names, job: dg.JobDefinition, cron: str) -> dg.ScheduleDefin
 def _requests(names: Names, instance: dg.DagsterInstance, retry: bool) -> list[dg.RunRequest] | list[dg.SkipReason]:
     try:
         history = Audit.read(names.audit.path).history()
+        _ = history.named
     except InputError as error:  # Such as a named baseline that has not been written yet.
         return [dg.SkipReason(str(error))]
     audit, requests, waiting = history.audit, [], {}

@@ -27,6 +27,9 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
     Exits with 1 if a check fails, and with 2 if a checkpoint could not be audited.
     """
     settings = cp.Audit.read(file)
+    from circuit_plugin.audit.history import refresh_table
+    from circuit_plugin.audit.webhook import alert_failed_checks
+
     from .run import bytes_to_record, outstanding, run_audit
 
     partitions = outstanding(settings)
@@ -48,7 +51,9 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
         _say(f"Audited {where}" if reason is None else f"Error in {where}: {reason}")
         if reason is not None:
             failures.append({**_names(partition), "reason": reason})
-    findings = [finding for finding in settings.history().write().findings if finding.state == "current"]
+    history = refresh_table(settings)
+    alert_failed_checks(history)
+    findings = [finding for finding in history.findings if finding.state == "current"]
     print_audit(settings.output, findings, failures, as_json)
     raise typer.Exit(2 if failures else 1 if any(finding.failed for finding in findings) else 0)
 
@@ -83,6 +88,18 @@ def prune(
     from circuit_plugin.audit.caches import prune
 
     out.print(f"{'Would free' if dry_run else 'Freed'} {decimal(prune(settings, keep, dry_run))}.")
+
+
+@app.command()
+def forget(file: File) -> None:
+    """Drop the findings on checkpoints that were deleted or overwritten, so that none of them is a baseline."""
+    settings = cp.Audit.read(file)
+    from circuit_plugin.audit.history import refresh_table
+
+    forgotten = settings.history().forget()
+    if forgotten:
+        refresh_table(settings)
+    out.print(f"Forgot {len(forgotten):,} findings.")
 
 
 def _names(partition: "Partition") -> dict[str, str]:

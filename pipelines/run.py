@@ -31,14 +31,16 @@ def outstanding(audit: Audit) -> list[Partition]:
     audit_definitions(audit.path)
     if not all(map(history.is_current, partitions)):
         audit.check()
-    return [partition for partition in partitions if not (history.is_current(partition) and partition.is_intact())]
+    return [
+        partition for partition in partitions if not (history.is_current(partition) and partition.is_intact(history))
+    ]
 
 
 def bytes_to_record(partitions: list[Partition]) -> int:
     """The size of the activation caches that these partitions will record."""
     sizes: dict[str, int] = {}
     for partition in partitions:
-        with suppress(InputError):  # Its own run will give the reason.
+        with suppress(Exception):  # Its own run will give the reason.
             sizes |= {x.key: partition.prompts(x.part).facts["cache_bytes"] for x in partition.caches_to_record()}
     return sum(sizes.values())
 
@@ -55,26 +57,27 @@ def run_audit(audit: Audit, partitions: list[Partition]) -> Iterator[Outcome]:
     with instance:
         instance.add_dynamic_partitions(Names(audit)("checkpoints"), list(audit.checkpoints))
         run = _on_workers if audit.settings.celery else _here
-        for partition, reason in run(audit, instance, partitions):
-            if reason:
-                failed.add(partition_key(partition))
-            yield partition, reason
-        # A checkpoint that came late may be the baseline of some that were up to date until now.
-        for _ in range(2):
+        asked: set[tuple[str, str]] = set()
+        while partitions:
+            for partition, reason in run(audit, instance, partitions):
+                if reason:
+                    failed.add(partition_key(partition))
+                yield partition, reason
+            # A checkpoint that came late may be the baseline of some that were up to date until now.
             history = audit.history()
-            stale = [
-                partition
+            outdated = {
+                (partition_key(partition), history.request_key(partition)): partition
                 for partition in audit.partitions()
                 if partition_key(partition) not in failed and any(x.state != "current" for x in history.of(partition))
-            ]
-            yield from run(audit, instance, stale)
+            }
+            partitions = [partition for request, partition in outdated.items() if request not in asked]
+            asked |= set(outdated)
     release_model()
 
 
 def _here(audit: Audit, instance: dg.DagsterInstance, partitions: list[Partition]) -> Iterator[Outcome]:
-    job = audit_definitions(audit.path).resolve_job_def("audit") if partitions else None
+    job = audit_definitions(audit.path).resolve_job_def("audit")
     for partition in partitions:
-        assert job is not None
         result = job.execute_in_process(QUIET, instance, partition_key=partition_key(partition), raise_on_error=False)
         yield partition, _reason(result)
 

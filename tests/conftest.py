@@ -11,6 +11,7 @@ import planted
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("DAGSTER_HOME", None)
+os.environ["NDIF_HOST"] = "http://127.0.0.1:9"  # No test can reach the public service by mistake.
 # Tiny tensors are slower on several threads.
 torch.set_num_threads(1)
 

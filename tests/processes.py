@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 SERVERS = Path(__file__).parents[1] / ".ndif" / "bin"
@@ -76,3 +77,30 @@ class Processes:
         url = f"http://127.0.0.1:{port}"
         self.environment |= {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
         return url
+
+
+class Ndif:
+    """NDIF's own API and model deployment for one model, without Ray."""
+
+    def __init__(self, processes, model, dtype="float32"):
+        self.processes, self.model, self.dtype = processes, str(model), dtype
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        nowhere = f"http://127.0.0.1:{free_port()}"  # Results are small enough to need no object store.
+        processes.environment |= {"NDIF_HOST": self.url, "NDIF_OBJECT_STORE_URL": nowhere, "HF_HUB_OFFLINE": "1"}
+        processes.environment["NDIF_REDIS_URL"] = processes.redis()
+        api = ["-m", "uvicorn", "ndif.services.api.app:app", "--host", "127.0.0.1", "--port", port]
+        self.api = processes.start(SERVERS / "python", *api, ready="Uvicorn running")
+        self.start_worker()
+
+    def start_worker(self):
+        script = Path(__file__).parent / "integration" / "ndif_cpu_worker.py"
+        self.worker = self.processes.start(SERVERS / "python", script, self.model, self.dtype, ready="READY")
+
+    @contextmanager
+    def sandboxed(self):
+        (self.processes.folder / "sandbox").touch()
+        try:
+            yield
+        finally:
+            (self.processes.folder / "sandbox").unlink()

@@ -67,7 +67,7 @@ class Audit:
         """In the order of the file's entries, and in numeric order within each."""
         found: dict[str, Checkpoint] = {}
         for pattern in self.settings.checkpoints:
-            for checkpoint in find(pattern, self.home, self.settings.spacing):
+            for checkpoint in find(pattern, self.home, self.settings.spacing, not self.settings.remote):
                 # A glob beside the output folder is not meant to match it.
                 if checkpoint.source != str(self.output):
                     found.setdefault(checkpoint.label, checkpoint)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import UnfitCacheError
-from ..files import sizes
-from .store import Entry, Facts, code_version, digest
+from ..files import code_version, sizes
+from .prompts import PARTS
+from .store import Entry, Facts, digest
 
 if TYPE_CHECKING:
     from ..plugin.activations import Activations
@@ -25,9 +27,11 @@ class Cache:
     def __init__(self, partition: Partition, part: str) -> None:
         self.partition, self.part = partition, part
         tokens = partition.prompts(part).facts["tokens"]
-        self.key = digest(KIND, partition.weights.key, tokens, code_version("engine", "models", "plugin"))
+        self.key = digest(
+            KIND, partition.weights.key, tokens, code_version("audit/caches.py", "engine", "models", "plugin")
+        )
         self.folder = partition.audit.store.folder / KIND / self.key
-        self.entry = Entry(partition.audit.store, self.key, self.folder / "index.json")
+        self.entry = _entry(partition.audit, self.folder)
 
     def is_whole(self) -> bool:
         """Whether every shard has its length. Their contents are checked as they are read."""
@@ -40,6 +44,8 @@ class Cache:
     def ensure(self) -> tuple[Facts, bool]:
         if self.is_damaged():
             self.entry.discard()
+        if not self.is_whole():
+            self._make_room()
         return self.entry.ensure(self._record)
 
     def open(self) -> Activations:
@@ -56,28 +62,51 @@ class Cache:
             self.entry.discard()
             return work(self.open())
 
+    def _make_room(self) -> None:
+        """Delete the oldest caches, until this partition's will fit under the limit."""
+        audit, mine = self.partition.audit, {self.partition.cache(part).key for part in PARTS}
+        room = audit.settings.cache_gigabytes * 1e9 - sum(self.partition.prompts(x).facts["cache_bytes"] for x in PARTS)
+        held = [(folder, _entry(audit, folder).facts()) for folder in _folders(audit) if folder.name not in mine]
+        for _, folder, facts in sorted(
+            ((-facts["time"], folder, facts) for folder, facts in held if facts), key=lambda each: each[0]
+        ):
+            if (room := room - sum(facts["shards"].values())) < 0:
+                _delete(audit, folder)
+
     def _record(self, _: Path) -> Facts:
         from ..plugin.activations import record_activations
 
         weights = self.partition.weights
-        cache = record_activations(weights.model(), self.partition.pairs(self.part), self.folder)
+        given = [method.options for method in self.partition.audit.methods.values()]
+        limits = {name: min((x[name] for x in given if name in x), default=None) for name in ("batch_size", "memory")}
+        cache = record_activations(weights.model(), self.partition.pairs(self.part), self.folder, **limits)
         weights.checkpoint.refuse_if_changed()
-        return {"prompts": len(cache), "shards": {name: shard["bytes"] for name, shard in cache.shards.items()}}
+        shards = {name: shard["bytes"] for name, shard in cache.shards.items()}
+        return {"prompts": len(cache), "shards": shards, "time": time.time()}
 
 
 def prune(audit: Audit, keep: int = 0, dry_run: bool = False) -> int:
     """Delete the caches of all but the last `keep` checkpoints, and give the bytes that this frees."""
-    history, root = audit.history(), audit.store.folder / KIND
-    present = [finding for finding in history.findings if finding.state != "gone"]
+    present = [finding for finding in audit.history().findings if finding.state != "gone"]
     names = list(dict.fromkeys(finding.checkpoint for finding in present))[::-1][:keep]
     kept = {key for finding in present if finding.checkpoint in names for key in finding.origin.caches}
-    freed = 0
-    for folder in root.iterdir() if root.exists() else ():
-        if folder.name not in kept and folder.is_dir():
-            with audit.store.lock(folder.name):
-                files = sizes(folder)
-                freed += sum(files.values())
-                # The receipt goes first, so that a cache that is half deleted counts as absent, not damaged.
-                for name in () if dry_run else sorted(files, key=lambda name: not name.endswith(".receipt")):
-                    (folder / name).unlink(missing_ok=True)
-    return freed
+    doomed = [folder for folder in _folders(audit) if folder.name not in kept]
+    return sum(sum(sizes(folder).values()) if dry_run else _delete(audit, folder) for folder in doomed)
+
+
+def _entry(audit: Audit, folder: Path) -> Entry:
+    return Entry(audit.store, folder.name, folder / "index.json")
+
+
+def _folders(audit: Audit) -> list[Path]:
+    root = audit.store.folder / KIND
+    return [folder for folder in root.iterdir() if folder.is_dir()] if root.exists() else []
+
+
+def _delete(audit: Audit, folder: Path) -> int:
+    with audit.store.lock(folder.name):
+        files = sizes(folder)
+        _entry(audit, folder).discard()  # First, so that a cache that is half deleted is absent, not damaged.
+        for name in files:
+            (folder / name).unlink(missing_ok=True)
+    return sum(files.values())

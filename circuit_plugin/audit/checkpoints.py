@@ -6,6 +6,7 @@ import glob
 import math
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,18 @@ class Checkpoint:
     name: str = ""
     """Safe as a folder and as a partition key."""
 
+    @property
+    def revision(self) -> str | None:
+        return (self.commit and self.label.partition("@")[2]) or None
+
     def contents(self, store: Store) -> dict[str, str]:
         """A digest of each file that decides what is loaded. Each state of a checkpoint is read once."""
 
         def read() -> dict[str, str]:
-            found = hub.digests(self.source, self.commit) if self.commit else folders.digests(Path(self.source))
+            try:
+                found = hub.digests(self.source, self.commit) if self.commit else folders.digests(Path(self.source))
+            except OSError as error:
+                raise InputError(f"Cannot read {self.label} ({error.strerror}). Audit it again.") from error
             self.refuse_if_changed()
             return found
 
@@ -51,11 +59,14 @@ class Checkpoint:
             raise InputError(f"{self.label} changed while it was being audited. Audit it again.")
 
 
-def find(pattern: str, home: Path, spacing: float = 1) -> list[Checkpoint]:
-    """What one entry of `checkpoints` stands for, in numeric order. If nothing, one checkpoint with a problem."""
+def find(pattern: str, home: Path, spacing: float = 1, weights: bool = True) -> list[Checkpoint]:
+    """What one entry of `checkpoints` stands for, in numeric order. If nothing, one checkpoint with a problem.
+
+    Without `weights`, a folder need not hold any.
+    """
     expanded = str(Path(pattern).expanduser())
     labels = [expanded] if (home / expanded).is_dir() else glob.glob(expanded, root_dir=home)  # noqa: PTH207
-    found = [_folder(label, pattern, home / label) for label in labels if (home / label).is_dir()]
+    found = [_folder(str(Path(label)), pattern, home / label, weights) for label in labels if (home / label).is_dir()]
     problem = f"No checkpoint folder matches {pattern!r} in {home}."
     repository, _, revision = pattern.partition("@")
     if not found and hub.is_id(repository) and not (home / repository.split("/")[0]).is_dir():
@@ -68,7 +79,7 @@ def find(pattern: str, home: Path, spacing: float = 1) -> list[Checkpoint]:
             problem += f" {error}"
     if not found:
         return [Checkpoint(pattern, pattern, pattern, problem=f"{problem} Correct that entry.")]
-    return _spaced(sorted(found, key=lambda checkpoint: numerically(checkpoint.label)), spacing)
+    return _spaced(sorted(found, key=lambda checkpoint: training_order(checkpoint.label)), spacing)
 
 
 def numerically(label: str) -> list[Any]:
@@ -76,15 +87,28 @@ def numerically(label: str) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", label))]
 
 
+def training_order(label: str) -> tuple[bool, list[Any]]:
+    """Names such as `latest` and `final` come after the steps."""
+    return step_of(label) is None, numerically(label)
+
+
 def step_of(label: str) -> int | None:
-    """The first number in the folder's own name, or in the revision."""
-    number = re.search(r"(?<![0-9])[0-9]{1,18}(?![0-9])", re.split(r"[/\\@]", label)[-1])
-    return None if number is None else int(number[0])
+    """In the folder's own name or the revision: the number after a word such as "step", or else the last alone."""
+    name = re.split(r"[/\\@]", label)[-1].lower()
+    numbers = re.findall(r"(?:steps?|checkpoint|ckpt|iter)[-_=]?([0-9]{1,18})(?![0-9])", name)
+    numbers = numbers or re.findall(r"(?<![a-z0-9])(?:epoch|v)?([0-9]{1,18})(?![a-z0-9])", name)
+    return int(numbers[-1]) if numbers else None
 
 
-def _folder(label: str, pattern: str, path: Path) -> Checkpoint:
+def covers(pattern: str, label: str) -> bool:
+    """Whether an entry of the audit file would find this checkpoint, if it were still there."""
+    expanded = str(Path(pattern).expanduser())
+    return label == expanded or fnmatchcase(label, expanded)
+
+
+def _folder(label: str, pattern: str, path: Path, weights: bool) -> Checkpoint:
     signature, idle = folders.signature(path)
-    return Checkpoint(label, pattern, str(path), None, signature, folders.problem(path), idle)
+    return Checkpoint(label, pattern, str(path), None, signature, folders.problem(path) if weights else None, idle)
 
 
 def _spaced(found: list[Checkpoint], spacing: float) -> list[Checkpoint]:
@@ -94,5 +118,6 @@ def _spaced(found: list[Checkpoint], spacing: float) -> list[Checkpoint]:
     first: dict[object, Checkpoint] = {}
     for checkpoint in found:
         step = step_of(checkpoint.label)
-        first.setdefault(math.floor(math.log(step, spacing) + 1e-9) if step else checkpoint.label, checkpoint)
+        stretch = math.floor(math.log(step, spacing) + 1e-9) if step else None
+        first.setdefault((Path(checkpoint.label).parent if step else checkpoint.label, stretch), checkpoint)
     return list(first.values())

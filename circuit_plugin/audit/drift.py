@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
 from ..evaluation.compare import compare
-from ..files import write_text
+from ..files import write_bytes
 from ..graph import Circuit, Ranking
+from .baselines import is_comparable
 from .checkpoints import step_of
 from .finding import Finding, Origin
+from .history import refresh_table
 from .prompts import PARTS
 from .store import digest
-from .verdict import LEARNED_EFFECT, exempt_status, judge, needs_resampling, retained
-from .webhook import alert
+from .verdict import LEARNED_EFFECT, exempt_status, judge, judge_by_witness, needs_resampling, retained
+from .webhook import alert_failed_checks
 
 if TYPE_CHECKING:
     from .history import History
@@ -25,38 +27,41 @@ if TYPE_CHECKING:
 
 
 def drift(partition: Partition) -> list[Finding]:
-    audit, limits = partition.audit, partition.audit.settings.checks
+    audit = partition.audit
     history = audit.history()
     findings = [_own_figures(partition, method, history) for method in audit.methods]
-    named = history.named_baseline(partition.task)
-    if named and named.checkpoint.name != partition.checkpoint.name and not history.is_current(named):
+    named = [audit.partition(x.name, partition.task) for x in audit.checkpoints.values() if x.label == history.named]
+    if named and partition.checkpoint.label != history.named and not history.is_current(named[0]):
         # That fails the baseline's own partition. This one goes on without it.
         with suppress(InputError):
-            named.drift()
+            named[0].drift()
         history = audit.history()
     for finding in findings:
-        baseline = history.baseline_for(finding)
-        if baseline is not None:
-            finding.baseline, finding.origin.baseline = baseline.checkpoint, baseline.origin.circuit
-            if baseline.faithfulness is not None:
-                _compare(partition, finding, baseline, history)
-        if status := exempt_status(finding, baseline, limits):
-            finding.status = status
-        elif baseline is not None:
-            if needs_resampling(finding, limits):
-                noise = _resampled(partition, baseline, history)
-                finding.resampled_overlap = noise["overlap"]
-                finding.resampled_weighted_overlap = noise["weighted_overlap"]
-            judge(finding, baseline, limits)
+        _judge(partition, finding, history)
     for finding in findings:
-        history.add(finding)
-    # Read back, for what only the whole history shows: duplicates, and the overlap with the checkpoint before.
-    whole = {finding.key: finding for finding in history.write().findings}
-    findings = [whole.get(finding.key, finding) for finding in findings]
-    for finding in findings:
-        write_text(partition.folder / finding.method / "drift.json", json.dumps(finding.to_dict(), indent=1))
-        alert(audit, finding)
-    return findings
+        for path in (history.path_of(finding), partition.folder / finding.method / "drift.json"):
+            write_bytes(path, finding.to_json())
+    history = refresh_table(audit)
+    alert_failed_checks(history)
+    # The history adds what depends on other checkpoints: duplicates, and the overlap with the one before.
+    return history.of(partition) or findings
+
+
+def _judge(partition: Partition, finding: Finding, history: History) -> None:
+    baseline, limits = history.baseline_for(finding), partition.audit.settings.checks
+    if baseline is not None:
+        finding.baseline, finding.origin.baseline = baseline.checkpoint, baseline.origin.circuit
+        if not is_comparable(baseline, finding):
+            return judge_by_witness(finding, baseline)
+        _compare(partition, finding, baseline)
+    if status := exempt_status(finding, baseline, history.named):
+        finding.status = status
+    elif baseline is not None:
+        if needs_resampling(finding, limits):
+            noise = _resampled(partition, baseline)
+            finding.resampled_overlap, finding.resampled_weighted_overlap = noise["overlap"], noise["weighted_overlap"]
+        judge(finding, baseline, limits)
+    return None
 
 
 def _own_figures(partition: Partition, method: str, history: History) -> Finding:
@@ -64,12 +69,12 @@ def _own_figures(partition: Partition, method: str, history: History) -> Finding
     edges = Circuit.load(circuit.entry.path)
     origin = Origin(
         label=checkpoint.label,
-        pattern=checkpoint.pattern,
         contents=digest(partition.weights.key, partition.weights.reading_key),
         shards=partition.weights.shards,
         settings=history.settings_key(partition.task, method),
-        prompts=digest([partition.prompts(part).facts["content"] for part in PARTS]),
-        graph=circuit.facts["graph"],
+        test=digest(partition.prompts("test").facts["test"], facts["ablation"]),
+        model=digest(asdict(edges.graph.finest)),
+        graph=digest(asdict(edges.graph)),
         ranking=partition.ranking(method).entry.key,
         circuit=circuit.entry.key,
         caches=[partition.cache(part).key for part in PARTS],
@@ -87,53 +92,50 @@ def _own_figures(partition: Partition, method: str, history: History) -> Finding
         scores=[] if edges.scores is None else edges.scores.tolist(),
         first_audited=datetime.now(UTC),
         origin=origin,
-        **{name: value for name, value in facts.items() if name != "spread"},
+        **{name: value for name, value in facts.items() if name in Finding.model_fields},
     )
-    finding.first_audited = history.first_audited(finding)
+    finding.first_audited = history.stored.get(finding.key, finding).first_audited
     # A ratio of two gaps near zero is noise. Naming a baseline vouches for its behaviour, however weak.
     if not learned and checkpoint.label != history.named:
         finding.faithfulness = None
     return finding
 
 
-def _compare(partition: Partition, finding: Finding, baseline: Finding, history: History) -> None:
-    for what, name in [("tokenizer", "prompts"), ("architecture", "graph")]:
+def _compare(partition: Partition, finding: Finding, baseline: Finding) -> None:
+    for what, name in [("tokenizer", "test"), ("architecture", "model")]:
         if getattr(finding.origin, name) != getattr(baseline.origin, name):
             raise InputError(
                 f"{finding.checkpoint} has another {what} than the baseline, {baseline.checkpoint}, so they cannot "
-                "be compared. Give it an audit file of its own."
+                "be compared. Give it an audit file of its own, or run `circuits forget` if the baseline is gone."
             )
-    ranking, circuit = _stored(partition, baseline, history)
     finding.behaviour = retained(finding, baseline)
-    own = Ranking.load(partition.ranking(finding.method).entry.path)
-    found = compare(Ranking.load(ranking.path), own, partition.audit.methods[finding.method].edges)
-    finding.overlap, finding.weighted_overlap = found.overlap, found.weighted_overlap
-    finding.rank_correlation = found.rank_correlation
+    ranking, circuit = _stored(partition, baseline)
     if finding.learned or finding.behaviour >= partition.audit.settings.checks.min_behaviour:
         finding.baseline_faithfulness = partition.measure(circuit, finding.method).facts["faithfulness"]
+    # A baseline that is gone may have been found by another method, or with other options.
+    if finding.origin.settings == baseline.origin.settings:
+        own = Ranking.load(partition.ranking(finding.method).entry.path)
+        found = compare(Ranking.load(ranking.path), own, partition.audit.methods[finding.method].edges)
+        finding.overlap, finding.weighted_overlap = found.overlap, found.weighted_overlap
+        finding.rank_correlation = found.rank_correlation
 
 
-def _stored(partition: Partition, baseline: Finding, history: History) -> tuple[Entry, Entry]:
+def _stored(partition: Partition, baseline: Finding) -> tuple[Entry, Entry]:
     """The baseline's ranking and circuit, which outlive its weights."""
-    store = partition.audit.store
-    entries = (
-        store.entry("ranking", baseline.origin.ranking, ".parquet"),
-        store.entry("circuit", baseline.origin.circuit),
-    )
+    store, origin = partition.audit.store, baseline.origin
+    entries = store.entry("ranking", origin.ranking, ".parquet"), store.entry("circuit", origin.circuit)
     if all(entry.facts() for entry in entries):
         return entries
     if baseline.state == "gone":
         raise InputError(
             f"The results of the baseline, {baseline.checkpoint}, are damaged, and its weights are gone. "
-            "Name another `baseline` under [checks]."
+            "Run `circuits forget` to choose another."
         )
-    again = history.partition_of(baseline)
+    again = partition.audit.partition(baseline.checkpoint, baseline.task)
     return again.ranking(baseline.method).entry, again.circuit(baseline.method).entry
 
 
-def _resampled(partition: Partition, baseline: Finding, history: History) -> Facts:
+def _resampled(partition: Partition, baseline: Finding) -> Facts:
     """How far resampling moves the baseline's circuit or, if its weights are gone by now, this one's."""
-    known = partition.resampled_entry(baseline.origin.circuit).facts()
-    return known or (partition if baseline.state == "gone" else history.partition_of(baseline)).resampled(
-        baseline.method
-    )
+    source = partition if baseline.state == "gone" else partition.audit.partition(baseline.checkpoint, baseline.task)
+    return partition.resampled_entry(baseline.origin.circuit).facts() or source.resampled(baseline.method)

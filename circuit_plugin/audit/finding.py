@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -15,12 +16,14 @@ class Origin(BaseModel):
     """Digests that say what a finding came from, and where its results are in the store."""
 
     label: str
-    pattern: str
     contents: str
     shards: list[str]
     settings: str
-    """Of the task and the method. Only findings that share it can be compared."""
-    prompts: str
+    """Of the task and the method."""
+    test: str
+    """Of the held-out pairs' tokens, the metric and the ablation."""
+    model: str
+    """Of the model's graph."""
     graph: str
     ranking: str
     circuit: str
@@ -39,7 +42,8 @@ class Finding(BaseModel):
     step: int | None
     task: str
     method: str
-    state: str = "current"
+    state: Literal["current", "outdated", "gone"] = "current"
+    """Whether the finding still holds. `status` is what was found."""
     status: str = ""
     failed: list[str] = []
     warned: list[str] = []
@@ -76,8 +80,8 @@ class Finding(BaseModel):
         """Its status and figures, for JSON."""
         return self.model_dump(mode="json", exclude={"origin", "edges", "scores"})
 
-    def to_dict(self) -> dict[str, Any]:
-        return {**stamp("finding"), **self.model_dump(mode="json")}
+    def to_json(self) -> bytes:
+        return json.dumps({**stamp("finding"), **self.model_dump(mode="json")}, indent=1).encode()
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Finding:

@@ -1,4 +1,4 @@
-"""Every finding of an audit in order, which of them still hold, and which is whose baseline.
+"""Every finding of an audit in order, and which of them still hold.
 
 Findings outlive their checkpoints: trainers delete old folders and overwrite `latest/`, and a baseline that
 slid along with them would hide a slow decline. Such findings stay, in the state "gone".
@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError, NewerFormatError, choose
 from ..evaluation.compare import jaccard
-from ..files import read_all, write_text
-from .checkpoints import Checkpoint, numerically
+from ..files import code_version, read_all
+from .baselines import is_comparable, named_baseline, running_baseline
+from .checkpoints import Checkpoint, covers, training_order
 from .finding import Finding
-from .store import code_version, digest
+from .store import digest
 from .table import to_table, write_table
-from .verdict import outgrows
 from .webhook import is_unsent
 
 if TYPE_CHECKING:
@@ -36,15 +35,25 @@ EVERY_PACKAGE = ("audit", "engine", "evaluation", "graph", "methods", "models", 
 class History:
     def __init__(self, audit: Audit) -> None:
         self.audit, self.folder = audit, audit.store.folder / "findings"
-        self.path = audit.output / "history.parquet"
-        self._stored = {finding.key: finding for finding in self._read()}
-        self.findings = sorted(self._relevant(), key=self._place)
+        self.stored = {finding.key: finding for finding in self._read()}
+        """As they were recorded. `findings` has copies, brought up to date."""
+        self._by_label = {checkpoint.label: checkpoint for checkpoint in audit.checkpoints.values()}
+        known = [
+            each for each in self.stored.values() if each.task in audit.task_keys and self._entry(each) is not None
+        ]
+        placed = sorted(map(self._with_state, known), key=self._place)
+        # Other settings can leave several findings on the same files. The one that is current stands for them.
+        by_state = sorted(placed, key=lambda each: each.state == "current")
+        self._present = {(x.checkpoint, x.task, x.method): x for x in by_state if x.state != "gone"}
+        kept = [x for x in placed if x.state == "gone" or self._present[x.checkpoint, x.task, x.method] is x]
+        self._gone = [each for each in kept if each.state == "gone"]
+        self.findings = [each for each in kept if each.method in audit.methods]
         self._series: dict[tuple[str, str], list[Finding]] = defaultdict(list)
         for finding in self.findings:
             self._series[finding.task, finding.method].append(finding)
         for series in self._series.values():
-            self._relate(series)
-        self._present = {(x.checkpoint, x.task, x.method): x for x in self.findings if x.state != "gone"}
+            self._check_baselines(series)
+            _relate_neighbours(series)
 
     def table(self) -> pa.Table:
         """One row for each checkpoint, task and method."""
@@ -74,18 +83,15 @@ class History:
     def fingerprint(self, checkpoint: Checkpoint, task: str, method: str) -> str:
         settings, tokenizer = self.audit.settings, self.audit.tokenizer
         limits = settings.checks.model_dump(exclude={"webhook"})
-        model = checkpoint.signature, tokenizer and tokenizer.signature, settings.device
+        model = checkpoint.signature, tokenizer and tokenizer.signature, settings.device, bool(settings.remote)
         return digest(model, self.settings_key(task, method), limits, code_version(*EVERY_PACKAGE))
-
-    def partition_of(self, finding: Finding) -> Partition:
-        return self.audit.partition(finding.checkpoint, finding.task)
 
     @cached_property
     def named(self) -> str | None:
         """The label of the checkpoint, present or gone, that `baseline` under [checks] names."""
         text = self.audit.settings.checks.baseline
-        names = {each.origin.label: each.checkpoint for each in self.findings}
-        names |= {each.label: name for name, each in self.audit.checkpoints.items()}
+        names = {each.origin.label: each.checkpoint for each in self._gone}
+        names |= {label: checkpoint.name for label, checkpoint in self._by_label.items()}
         if text is None or text in names:
             return text
         found = [
@@ -95,43 +101,35 @@ class History:
         ]
         return found[0] if len(found) == 1 else choose("baseline", text, found or names)
 
-    def named_baseline(self, task: str) -> Partition | None:
-        found = [name for name, each in self.audit.checkpoints.items() if each.label == self.named]
-        return self.audit.partition(found[0], task) if found else None
+    def _earlier(self, finding: Finding) -> list[Finding]:
+        """What came before a checkpoint that is present, its folder's earlier contents included."""
+        place = self._place(finding)[:2]
+        found = [each for each in self._candidates(finding) if self._place(each)[:2] <= place]
+        # Weights that were rolled back stand twice: where they first were, and now.
+        return found[:-1] if found[-1] is finding else found
 
     def baseline_for(self, finding: Finding) -> Finding | None:
-        """The named baseline or, if none is named, the last earlier checkpoint that outgrew those before it."""
-        mine, baseline = finding.origin, None
-        series = [each for each in self._series[finding.task, finding.method] if each.key != finding.key]
-        usable = [
-            each
-            for each in series
-            if each.origin.settings == mine.settings
-            and (each.state != "gone" or (each.origin.prompts, each.origin.graph) == (mine.prompts, mine.graph))
-        ]
+        """The named baseline or, with none or one that lacks the behaviour, the best of the earlier checkpoints."""
         if self.named is not None:
-            named = [each for each in [*usable, finding] if each.origin.label == self.named]
-            return max(named, key=lambda each: (each.state != "gone", each.first_audited), default=None)
-        place = self._place(finding)
-        for each in usable:
-            if outgrows(each, baseline) and self._place(each) < place:
-                baseline = each
-        return baseline
+            versions = [
+                x for x in self._candidates(finding) if x.origin.label == self.named and is_comparable(x, finding)
+            ]
+            if (baseline := named_baseline(versions)) or (not versions and self.named in self._by_label):
+                return baseline
+        earlier = self._earlier(finding)
+        baseline = running_baseline([each for each in earlier if is_comparable(each, finding)])
+        # One that is gone, and was tested on other pairs, still shows that there was a behaviour to lose.
+        witnesses = [each for each in earlier if each.state == "gone" and not finding.learned]
+        return baseline or running_baseline(witnesses)
 
-    def first_audited(self, finding: Finding) -> datetime:
-        return self._stored.get(finding.key, finding).first_audited
+    def path_of(self, finding: Finding) -> Path:
+        return self.folder / f"{finding.key}.json"
 
-    def add(self, finding: Finding) -> None:
-        write_text(self.folder / f"{finding.key}.json", json.dumps(finding.to_dict()))
-
-    def write(self) -> History:
-        """Write the table afresh, and give the history that it holds. Of two writers, the later sees both's work."""
-        history = self.audit.history()
-        while True:
-            write_table(history.table(), self.path)
-            written, history = history, self.audit.history()
-            if written.findings == history.findings:
-                return history
+    def forget(self) -> list[Finding]:
+        """Delete the findings on checkpoints that are gone, and give them."""
+        for finding in self._gone:
+            self.path_of(finding).unlink(missing_ok=True)
+        return self._gone
 
     def _read(self) -> list[Finding]:
         findings = []
@@ -144,52 +142,59 @@ class History:
                 continue  # A damaged finding is made again from the stored results.
         return findings
 
-    def _relevant(self) -> list[Finding]:
-        """The findings on this audit's entries, tasks and methods, each with its state."""
-        audit = self.audit
-        by_label = {checkpoint.label: checkpoint for checkpoint in audit.checkpoints.values()}
-        findings = [x for x in self._stored.values() if x.task in audit.task_keys and x.method in audit.methods]
-        newest: dict[tuple[str, str, str], Finding] = {}
-        for finding in sorted(findings, key=lambda each: each.first_audited):
-            finding.state, checkpoint = "gone", by_label.get(finding.origin.label)
-            if checkpoint is not None and checkpoint.signature == finding.origin.signature:
-                finding.checkpoint, finding.origin.pattern = checkpoint.name, checkpoint.pattern
-                fresh = finding.origin.fingerprint == self.fingerprint(checkpoint, finding.task, finding.method)
-                key = checkpoint.name, finding.task, finding.method
-                finding.state = "current" if fresh else "outdated"
-                if key not in newest or newest[key].state != "current":
-                    newest[key] = finding
-        present = list(newest.values())
-        # Files that were only renamed are not gone.
-        held = {(each.origin.contents, each.task, each.method) for each in present}
-        return present + [
-            each
-            for each in findings
-            if each.state == "gone"
-            and each.origin.pattern in audit.settings.checkpoints
-            and (each.origin.contents, each.task, each.method) not in held
-        ]
+    def _with_state(self, stored: Finding) -> Finding:
+        checkpoint, changes = self._by_label.get(stored.origin.label), {"state": "gone"}
+        if checkpoint is not None and checkpoint.signature == stored.origin.signature:
+            wanted = stored.method in self.audit.methods and self.fingerprint(checkpoint, stored.task, stored.method)
+            state = "current" if stored.origin.fingerprint == wanted else "outdated"
+            changes = {"state": state, "checkpoint": checkpoint.name}
+        return stored.model_copy(update={**changes, "warned": [*stored.warned], "notes": {**stored.notes}})
+
+    def _entry(self, finding: Finding) -> int | None:
+        """The number of the audit file's first entry that names its checkpoint."""
+        label, patterns = finding.origin.label, self.audit.settings.checkpoints
+        if label in self._by_label:
+            return patterns.index(self._by_label[label].pattern)
+        return next((number for number, pattern in enumerate(patterns) if covers(pattern, label)), None)
 
     def _place(self, finding: Finding) -> tuple[Any, ...]:
-        entry = self.audit.settings.checkpoints.index(finding.origin.pattern)
-        return entry, numerically(finding.origin.label), finding.first_audited, finding.task, finding.method
+        return self._entry(finding), training_order(finding.origin.label), finding.first_audited, finding.key
 
-    def _relate(self, series: list[Finding]) -> None:
-        """Fill in what depends on a finding's neighbours, so that a late checkpoint updates them."""
-        for earlier, later in pairwise(series):
-            if earlier.origin.graph == later.origin.graph:
-                later.previous_overlap = jaccard(set(earlier.edges), set(later.edges))
-        owners: dict[str, Finding] = {}
+    def _candidates(self, finding: Finding) -> list[Finding]:
+        """Its series in order, with itself, and with what only other methods found on checkpoints that are gone."""
+        series = [each for each in self._series[finding.task, finding.method] if each.key != finding.key]
+        covered = {(each.origin.label, each.origin.contents) for each in (*series, finding)}
+        others = {(x.origin.label, x.origin.contents): x for x in self._gone if x.task == finding.task}
+        return sorted([*series, finding, *(x for key, x in others.items() if key not in covered)], key=self._place)
+
+    def _check_baselines(self, series: list[Finding]) -> None:
         for finding in series:
-            if finding.state != "gone":
+            if finding.state == "current":
                 baseline = self.baseline_for(finding)
                 if finding.origin.baseline != (baseline and baseline.origin.circuit):
                     finding.state = "outdated"
-                elif baseline is not None:
-                    finding.baseline = baseline.checkpoint
-            for part in (finding.weights, *finding.origin.shards):
-                owner = owners.setdefault(part, finding)
-                if owner.origin.label != finding.origin.label and "distinct_weights" not in finding.warned:
-                    what = "the same weights as" if part == finding.weights else "a shard of its weights in common with"
-                    finding.warned.append("distinct_weights")
-                    finding.notes["distinct_weights"] = f"{finding.checkpoint} has {what} {owner.checkpoint}."
+
+
+def refresh_table(audit: Audit) -> History:
+    """Write history.parquet, and give the history that it holds. Of two writers, the later sees both's work."""
+    history = audit.history()
+    while True:
+        write_table(history.table(), audit.output / "history.parquet")
+        written, history = history, audit.history()
+        if written.findings == history.findings:
+            return history
+
+
+def _relate_neighbours(series: list[Finding]) -> None:
+    """Fill in what depends on the other checkpoints, so that a late one updates it."""
+    for earlier, later in pairwise(series):
+        if earlier.origin.graph == later.origin.graph:
+            later.previous_overlap = jaccard(set(earlier.edges), set(later.edges))
+    owners: dict[str, Finding] = {}
+    for finding in (each for each in series if each.state != "gone"):
+        for part in (finding.weights, *finding.origin.shards):
+            owner = owners.setdefault(part, finding)
+            if owner is not finding and "distinct_weights" not in finding.warned:
+                what = "the same weights as" if part == finding.weights else "a shard of its weights in common with"
+                finding.warned.append("distinct_weights")
+                finding.notes["distinct_weights"] = f"{finding.checkpoint} has {what} {owner.checkpoint}."

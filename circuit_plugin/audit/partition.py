@@ -7,20 +7,20 @@ copies the result to a folder named after the checkpoint, the task and the metho
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import choose
-from ..files import has_content, write_bytes
+from ..files import code_version, has_content, write_bytes
 from ..graph import Circuit, Ranking
 from ..graph.ranking import load_edges
 from ..tasks.storage import load_prompts
 from .caches import Cache
 from .drift import drift
 from .prompts import PARTS, Split
-from .store import Entry, Facts, code_version, digest
+from .store import Entry, Facts, digest
 from .weights import Weights
 
 if TYPE_CHECKING:
@@ -28,10 +28,11 @@ if TYPE_CHECKING:
     from .audit import Audit, Method
     from .checkpoints import Checkpoint
     from .finding import Finding
+    from .history import History
 
 T = TypeVar("T")
-RUNNING = ("engine", "graph", "models", "plugin", "tasks")
-"""The packages whose code decides what a run of the model gives."""
+RUNNING = ("audit/partition.py", "engine", "graph", "models", "plugin", "tasks")
+"""The code that decides what a run of the model gives."""
 FILES = {
     "ranking": "ranking.parquet",
     "circuit": "circuit.json",
@@ -73,16 +74,20 @@ class Partition:
     def cache(self, part: str) -> Cache:
         return Cache(self, part)
 
+    def caches(self) -> list[Cache]:
+        """Both, unless caching is off or they would not fit under its limit."""
+        size, settings = sum(self.prompts(part).facts["cache_bytes"] for part in PARTS), self.audit.settings
+        return [self.cache(part) for part in PARTS if settings.records and size <= settings.cache_gigabytes * 1e9]
+
     def caches_to_record(self) -> list[Cache]:
         """Those that are damaged, and those that are absent although a step still has to read them."""
-        needed = {
-            "train": any(self._reads_cache(name) and not self.entry("ranking", name).facts() for name in self._methods),
-            "test": any(
-                self._reads_cache(name) and not self.entry("evaluation", name).facts() for name in self._methods
-            ),
-        }
-        caches = [self.cache(part) for part in PARTS if self.audit.settings.activations]
-        return [cache for cache in caches if cache.is_damaged() or (needed[cache.part] and not cache.is_whole())]
+        steps = {"train": "ranking", "test": "evaluation"}
+        return [
+            cache
+            for cache in self.caches()
+            if cache.is_damaged()
+            or not (cache.is_whole() or all(self.entry(steps[cache.part], name).facts() for name in self._methods))
+        ]
 
     def ranking(self, method: str) -> Made:
         def make(path: Path) -> Facts:
@@ -100,7 +105,7 @@ class Partition:
         def make(path: Path) -> Facts:
             circuit = Ranking.load(ranking.entry.path).chosen(self._methods[method].edges)
             circuit.save(path)
-            return {"edges": len(circuit), "nodes": len(circuit.nodes), "graph": digest(asdict(circuit.graph))}
+            return {"edges": len(circuit), "nodes": len(circuit.nodes)}
 
         return self._publish("circuit", method, self._make(self.entry("circuit", method), make))
 
@@ -125,7 +130,11 @@ class Partition:
             gaps = result.pair_gap
             figures = ("metric_name", "metric", "kl", "faithfulness", "model_metric", "empty_metric")
             facts = {name: getattr(result, name) for name in figures} | {"gap": float(gaps.mean())}
-            return facts | {"spread": float(gaps.std()), "weights": result.provenance["model"]["weights"]}
+            return facts | {
+                "spread": float(gaps.std()),
+                "ablation": result.provenance["ablation"],
+                "weights": result.provenance["model"]["weights"],
+            }
 
         return self._make(self._evaluation_entry(circuit.key), make)
 
@@ -144,7 +153,9 @@ class Partition:
         return self._make(self.resampled_entry(self.entry("circuit", method).key), make).facts
 
     def resampled_entry(self, circuit: str) -> Entry:
-        return self.audit.store.note("resampled", digest(circuit, self.audit.settings.checks.resamples))
+        return self.audit.store.note(
+            "resampled", digest(circuit, self.audit.settings.checks.resamples, code_version("evaluation"))
+        )
 
     def entry(self, step: str, method: str) -> Entry:
         """Where a method's "ranking", "circuit" or "evaluation" is stored, whether or not it is there yet."""
@@ -156,7 +167,7 @@ class Partition:
         circuit = digest(ranking, chosen.edges)
         return store.entry(step, circuit) if step == "circuit" else self._evaluation_entry(circuit)
 
-    def is_intact(self) -> bool:
+    def is_intact(self, history: History) -> bool:
         """Whether every result is stored and copied to this partition's folder, and no cache is damaged."""
         if not all(self._prompts_entry(part).facts() for part in PARTS):
             return False
@@ -165,7 +176,8 @@ class Partition:
                 entry = self.entry(step, method)
                 if not entry.facts() or not has_content(self.folder / method / FILES[step], entry.path.read_bytes()):
                     return False
-            if not (self.folder / method / FILES["drift"]).exists():
+        for finding in history.of(self):
+            if not has_content(self.folder / finding.method / FILES["drift"], history.stored[finding.key].to_json()):
                 return False
         return not self.caches_to_record()
 
@@ -178,11 +190,18 @@ class Partition:
         return Split(self.audit.tasks[self.task], self.weights)
 
     def _prompts_entry(self, part: str) -> Entry:
-        key = digest(self.audit.task_keys[self.task], part, self.weights.reading_key, code_version("models", "tasks"))
+        key = digest(
+            self.audit.task_keys[self.task],
+            part,
+            self.weights.reading_key,
+            code_version("audit/prompts.py", "models", "tasks"),
+        )
         return self.audit.store.entry("prompts", key)
 
     def _evaluation_entry(self, circuit: str) -> Entry:
-        key = digest(self.weights.key, self.prompts("test").facts["content"], circuit, code_version("evaluation"))
+        key = digest(
+            self.weights.key, self.prompts("test").facts["content"], circuit, code_version("evaluation", *RUNNING)
+        )
         return self.audit.store.entry("evaluation", key)
 
     def _make(self, entry: Entry, make: Callable[[Path], Facts]) -> Made:
@@ -201,7 +220,8 @@ class Partition:
 
     def _reads_cache(self, method: str) -> bool:
         """A method's own metric or ablation can need other tokens than the task's."""
-        return self.audit.settings.activations and not {"metric", "ablation"} & set(self._methods[method].options)
+        own = {"metric", "ablation"} & set(self._methods[method].options)
+        return bool(self.caches()) and not own and not self.audit.settings.remote
 
     def _unrelated(self, method: str, half: int) -> list[Task]:
         return [task.split(seed=self.audit.settings.seed)[half] for task in self._methods[method].unrelated]

@@ -44,5 +44,6 @@ class Split:
             "skipped": len(skipped),
             "cache_bytes": sum(map(len, prompts)) * recorded_width(self.config) * itemsize,
             "tokens": digest(sorted(prompts)),
+            "test": digest([{**each, "row": 0} for each in examples], task.metric, task.default_ablation),
             "content": digest(examples, settings, skipped, tokenizer_digest(self.tokenizer)),
         }

@@ -57,13 +57,20 @@ class Settings(_Table):
     edges: Annotated[int, Field(ge=1)] | None = None
     seed: Annotated[int, Field(ge=0)] = 0
     split_by: str | None = None
-    activations: bool = True
+    remote: bool = False
+    activations: bool | None = None
+    cache_gigabytes: Annotated[float, Field(gt=0)] = 50
     watch: bool = True
     schedule: str | None = None
     timezone: str = "UTC"
     models_at_once: Annotated[int, Field(ge=1, le=1000)] = 1
     checks: Checks = Field(default_factory=Checks)
     celery: Celery | None = None
+
+    @property
+    def records(self) -> bool:
+        """Whether activations are cached. From a server they are fetched only when asked for."""
+        return not self.remote if self.activations is None else self.activations
 
     @classmethod
     def read(cls, path: Path) -> Settings:

@@ -10,7 +10,6 @@ import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +25,6 @@ Facts = dict[str, Any]
 
 def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=repr).encode())
-
-
-@cache
-def code_version(*packages: str) -> str:
-    """A digest of the source of these parts of circuit_plugin."""
-    files = sorted(path for name in packages for path in (Path(__file__).parents[1] / name).glob("*.py"))
-    return digest([path.read_text(encoding="utf-8") for path in files])
 
 
 @dataclass(frozen=True)

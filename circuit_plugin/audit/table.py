@@ -22,7 +22,11 @@ def to_table(findings: list[Finding]) -> pa.Table:
     types: dict[Any, Any] = {**plain, **{kind | None: value for kind, value in plain.items()}}
     types |= {list[str]: pa.list_(pa.string()), list[float]: pa.list_(pa.float64())}
     types |= {dict[str, str]: pa.map_(pa.string(), pa.string()), datetime: pa.timestamp("us", "UTC")}
-    columns = {name: types[field.annotation] for name, field in Finding.model_fields.items() if name != "origin"}
+    columns = {
+        name: types.get(field.annotation, pa.string())
+        for name, field in Finding.model_fields.items()
+        if name != "origin"
+    }
     schema = pa.schema(columns, {"circuit_plugin": json.dumps(stamp("history"))})
     return pa.Table.from_pylist([finding.model_dump(exclude={"origin"}) for finding in findings], schema)
 

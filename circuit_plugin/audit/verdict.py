@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from .baselines import outgrows
 from .checkpoints import numerically
 
 if TYPE_CHECKING:
@@ -19,13 +20,7 @@ CHECKS = {
 LEARNED_EFFECT = 0.5
 """A behaviour counts as learned when its mean gap is this many standard deviations of the pairs' gaps.
 Mere significance would, among hundreds of early checkpoints, make a baseline of a fluke."""
-STRONGER = 1.25
-"""While no baseline is named, a checkpoint whose gap is this many times the baseline's takes its place."""
 CHANGE_MARGIN = 0.1
-
-
-def outgrows(finding: Finding, baseline: Finding | None) -> bool:
-    return finding.learned and (baseline is None or finding.gap >= STRONGER * baseline.gap)
 
 
 def retained(finding: Finding, baseline: Finding) -> float:
@@ -34,26 +29,30 @@ def retained(finding: Finding, baseline: Finding) -> float:
     return min(finding.gap / baseline.gap, 1 - fall) if fall > 0 else finding.gap / baseline.gap
 
 
-def exempt_status(finding: Finding, baseline: Finding | None, limits: Checks) -> str | None:
-    """The status of a finding that no check applies to."""
-    if limits.baseline is None:
-        if outgrows(finding, baseline):
-            return "baseline" if baseline is None else "new baseline"
-        return None if baseline else "not learned yet"
-    if baseline is None or baseline.faithfulness is None:
-        return "no baseline" if finding.learned else "not learned yet"
+def exempt_status(finding: Finding, baseline: Finding | None, named: str | None) -> str | None:
+    """The status of a finding that no check applies to. `named` is the label of the named baseline."""
+    if baseline is None:
+        return ("baseline" if named is None else "no baseline") if finding.learned else "not learned yet"
     if baseline.key == finding.key:
         return "baseline"
-    mine, theirs = numerically(finding.origin.label), numerically(baseline.origin.label)
+    if baseline.origin.label != named:
+        return "new baseline" if outgrows(finding, baseline) else None
     # Only a lower step of the same series is known to be earlier: the order of other names means nothing.
-    if mine[::2] == theirs[::2] and mine < theirs:
+    mine, theirs = numerically(finding.origin.label), numerically(named)
+    if len(mine) > 1 and (mine[:-2], mine[-1]) == (theirs[:-2], theirs[-1]) and mine < theirs:
         return "before baseline" if finding.learned else "not learned yet"
     return None
 
 
+def judge_by_witness(finding: Finding, witness: Finding) -> None:
+    """For a checkpoint without the behaviour, after one with it that cannot be tested on the present pairs."""
+    finding.status, finding.failed = "behaviour lost", ["behaviour"]
+    finding.notes["behaviour"] = f"It lacks the behaviour that {_name(witness)} had on the task's earlier pairs."
+
+
 def needs_resampling(finding: Finding, limits: Checks) -> bool:
     """False where the circuits agree so well that no figure from resampling could fail them."""
-    least = min(finding.overlap or 0, finding.weighted_overlap or 0)
+    least = min(1 if value is None else value for value in (finding.overlap, finding.weighted_overlap))
     return (finding.behaviour or 0) >= limits.min_behaviour and 1 - least > _margin(limits)
 
 
@@ -62,30 +61,35 @@ def judge(finding: Finding, baseline: Finding, limits: Checks) -> None:
     assert finding.behaviour is not None and baseline.faithfulness is not None
     finding.notes["behaviour"] = (
         f"{finding.metric_name} is {finding.model_metric:.3g}, against {baseline.model_metric:.3g} for "
-        f"{baseline.checkpoint}: {finding.behaviour:.0%} of the behaviour (limit {limits.min_behaviour:.0%})."
+        f"{_name(baseline)}: {finding.behaviour:.0%} of the behaviour (limit {limits.min_behaviour:.0%})."
     )
     if finding.behaviour < limits.min_behaviour:
         finding.status, finding.failed = "behaviour lost", ["behaviour"]
         return
     if finding.baseline_faithfulness is not None:
         finding.notes["faithfulness"] = (
-            f"The circuit of {baseline.checkpoint} has faithfulness {finding.baseline_faithfulness:.2f} here, "
+            f"The circuit of {_name(baseline)} has faithfulness {finding.baseline_faithfulness:.2f} here, "
             f"against {baseline.faithfulness:.2f} on its own weights."
         )
         # Far above 1 is no better than far below it.
         if abs(1 - finding.baseline_faithfulness) - abs(1 - baseline.faithfulness) > limits.max_faithfulness_loss:
             finding.failed.append("faithfulness")
-    note = f"The circuit overlaps that of {baseline.checkpoint} by {finding.overlap:.2f}"
-    note += f" ({finding.weighted_overlap:.2f} weighted)"
-    if finding.resampled_overlap is not None and finding.resampled_weighted_overlap is not None:
-        note += f"; resampled prompts give {finding.resampled_overlap:.2f} ({finding.resampled_weighted_overlap:.2f})"
-        plain = finding.resampled_overlap - (finding.overlap or 0)
-        weighted = finding.resampled_weighted_overlap - (finding.weighted_overlap or 0)
-        if max(plain, weighted) > _margin(limits):
-            # Other edges can do the same computation, so this alone fails an audit only when asked to.
-            (finding.warned if limits.max_change is None else finding.failed).append("circuit")
-    finding.notes["circuit"] = f"{note}."
+    if finding.overlap is not None and finding.weighted_overlap is not None:
+        note = f"The circuit overlaps that of {_name(baseline)} by {finding.overlap:.2f}"
+        note += f" ({finding.weighted_overlap:.2f} weighted)"
+        if (plain := finding.resampled_overlap) is not None and (
+            weighted := finding.resampled_weighted_overlap
+        ) is not None:
+            note += f"; resampled prompts give {plain:.2f} ({weighted:.2f})"
+            if max(plain - finding.overlap, weighted - finding.weighted_overlap) > _margin(limits):
+                # Other edges can do the same computation, so this alone fails an audit only when asked to.
+                (finding.warned if limits.max_change is None else finding.failed).append("circuit")
+        finding.notes["circuit"] = f"{note}."
     finding.status = "different circuit" if finding.failed else "edges changed" if finding.warned else "stable"
+
+
+def _name(baseline: Finding) -> str:
+    return baseline.checkpoint + " (since deleted or overwritten)" * (baseline.state == "gone")
 
 
 def _margin(limits: Checks) -> float:

@@ -35,7 +35,7 @@ class Weights:
     def key(self) -> str:
         """A digest of all that decides the model's outputs."""
         files = {name: value for name, value in self.files.items() if is_among(name, MODEL_FILES)}
-        return digest(files, self.settings.dtype, (self.settings.device or "").partition(":")[0])
+        return digest(files, self.settings.dtype, (self.settings.device or "").partition(":")[0], self.settings.remote)
 
     @cached_property
     def reading_key(self) -> str:
@@ -66,15 +66,21 @@ class Weights:
     def model(self) -> Model:
         from ..plugin.loading import load
 
-        # Weights may be mapped from their files, so a model is only as good as those files' signature.
-        key = digest(self.checkpoint.source, self.checkpoint.signature, self.key, self.reading_key)
+        checkpoint, settings = self.checkpoint, self.settings
+        key = digest(checkpoint.source, checkpoint.signature, self.key, self.reading_key)
         if key not in _held:
             release_model()
             _held[key] = load(
-                self.checkpoint.source,
-                revision=self.checkpoint.commit,
+                checkpoint.source,
+                # A server knows its models by the names of their revisions.
+                revision=checkpoint.revision if settings.remote else checkpoint.commit,
                 tokenizer=self.tokenizer(),
-                device=self.settings.device,
-                dtype=self.settings.dtype,
+                device=settings.device,
+                dtype=settings.dtype,
+                remote=settings.remote,
             )
+            # Weights on a CPU are mapped from their files. Copying over such a file would kill this process.
+            for weight in _held[key].module.parameters():
+                if weight.device.type == "cpu":
+                    weight.data = weight.data.clone()
         return _held[key]

@@ -39,6 +39,7 @@ def check(
     tokenizer: o.Tokenizer = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
+    remote: o.Remote = False,
 ) -> None:
     """Before a long run: see the tokens, the unusable rows, the behaviour and the cost.
 
@@ -77,7 +78,7 @@ def _print_report(report: Check) -> None:
         "Graph": f"{cost.nodes:,} nodes, {cost.edges:,} edges",
         "Memory": f"about {decimal(cost.memory_bytes)}, of which the weights are {decimal(cost.weight_bytes)}",
         "Cache": f"{decimal(cost.cache_bytes)}, if activations are stored",
-        "Time": f"roughly, on {cost.device}: {', '.join(times)}",
+        "Time": f"roughly, on {cost.device}: {', '.join(times)}" if times else "",
     }
     print_facts({name: text for name, text in facts.items() if text})
 

@@ -52,6 +52,7 @@ def discover(
     tokenizer: o.Tokenizer = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
+    remote: o.Remote = False,
     memory: o.Memory = None,
 ) -> None:
     """Split a task, find its circuit on one half and evaluate it on the other. Run it again to resume."""

@@ -29,6 +29,7 @@ def evaluate(
     tokenizer: o.Tokenizer = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
+    remote: o.Remote = False,
     memory: o.Memory = None,
 ) -> None:
     """Measure a saved circuit on every pair of a task, whether or not the pair helped to find it."""

@@ -25,6 +25,7 @@ Revision = Annotated[str | None, _model(help="A branch, tag or commit on the hub
 Tokenizer = Annotated[str | None, _model(help="A hub id or folder, if not the model's own.")]
 Device = Annotated[str | None, _model(help="A torch device, or auto. Default: any accelerator, else the CPU.")]
 Dtype = Annotated[str | None, _model(help="Default: float32 on a CPU, else as stored.")]
+Remote = Annotated[bool, _model("--remote", help="Run on the NDIF server at NDIF_HOST, with NDIF_API_KEY.")]
 Memory = Annotated[float | None, _model(help="A batch's working memory, in gigabytes.")]
 
 TaskName = Annotated[str, _task(help="A built-in task such as ioi, a template file or a task file.")]
@@ -44,7 +45,7 @@ Positions = Annotated[str | None, Option(help="token or span: tell the positions
 Seed = Annotated[int, Option(min=0, help="Fixes generated pairs, splits and masks.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
 
-_MODEL = ("revision", "tokenizer", "device", "dtype")
+_MODEL = ("revision", "tokenizer", "device", "dtype", "remote")
 _TASK = ("metric", "ablation", "size", "corruption", "seed", "bos", "chat", "exact_answers", "skip_unusable")
 
 

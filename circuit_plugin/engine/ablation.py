@@ -11,8 +11,12 @@ from .batch import Batch, unscored
 from .record import Run, rebuild, record
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from jaxtyping import Float
 
+    from ..tasks.encoding import Example
+    from .bench import Bench, State
     from .network import Network
 
     Means = list[Float[Tensor, "pos width"]]
@@ -32,6 +36,23 @@ def sum_by_position(net: Network, prompts: list[list[int]]) -> Means:
     return [batch.spread(output).to(net.dtype).where(real, 0).sum(0) for output in outputs]
 
 
+def add_up(bench: Bench, state: State) -> Iterator[None]:
+    """Work that leaves in `state`, under its number, each sender's sum over the clean prompts at each position."""
+    net = bench.net
+    for index, zero in enumerate(zeros(net, max(len(example["clean"]) for example in bench.examples))):
+        state[str(index)] = torch.as_tensor(state.get(str(index), zero), device=net.device)
+
+    def add(examples: list[Example]) -> Means:
+        prompts = [example["clean"] for example in examples]
+        return sum_by_position(net, prompts) if bench.cache is None else bench.cache.sum_by_position(net, prompts)
+
+    for indices, sums in bench.map(state, add):
+        for index, more in enumerate(sums):
+            state[str(index)][: len(more)] += more
+        bench.advance(len(indices))
+        yield None
+
+
 def zeros(net: Network, positions: int) -> Means:
     widths = [net.d_model]
     for layer in net.layers:
@@ -45,4 +66,5 @@ def ablated_run(net: Network, batch: Batch, means: Means | None) -> Run:
         if means is None:
             return record(net, batch)
         positions = batch.position.clamp(max=len(means[0]) - 1)
-        return rebuild(net, batch, [mean.to(net.device)[positions] for mean in means], real=False)
+        outputs = [torch.as_tensor(mean, device=net.device)[positions] for mean in means]
+        return net.in_trace(lambda: rebuild(net, batch, outputs, real=False))

@@ -86,4 +86,4 @@ class Incremental:
         if head == self.net.n_heads:
             return self.current.mlps[index][:rows] - self.ablated.mlps[index][:rows]
         new, old = (layer.summable(run.heads[index][:rows, head]) for run in (self.current, self.ablated))
-        return (new - old) @ layer.writing([head])[0]
+        return self.net.in_trace(lambda: layer.sent((new - old)[None], [head])[0])

@@ -38,10 +38,8 @@ class Layer:
 
         like = like.to(self.device)
         self.norm = Norm(self.attention_norm, like)
-        self.qkv_weights = [weights(projection, like) for projection in self.projections]
-        self.widths = [len(weight) for weight, _ in self.qkv_weights]
+        self.widths = self._read_projections(like)
         self.d_head = sum(self.widths) // self.n_units
-        self.out_weight, self.out_bias = weights(self.out, like.new_empty(self.n_heads * self.d_head))
         self.post = None if self.post_norm is None else Norm(self.post_norm, like)
 
         # slots[unit] is where the model's own projections put that unit.
@@ -51,11 +49,26 @@ class Layer:
             groups = torch.arange(self.n_units).view(n_kv_heads, -1)
             self.slots = torch.cat([groups[:, :-2].flatten(), groups[:, -2], groups[:, -1]]).tolist()
         self.units_by_slot = sorted(range(self.n_units), key=self.slots.__getitem__)
+        self._kept: dict[str, Tensor] = {}
+        self._arrange(like)
+
+    def _read_projections(self, like: Tensor) -> list[int]:
+        """Give the width of each of the q, k and v projections."""
+        self.qkv_weights = [weights(projection, like) for projection in self.projections]
+        return [len(weight) for weight, _ in self.qkv_weights]
+
+    def _arrange(self, like: Tensor) -> None:
+        self.out_weight, self.out_bias = weights(self.out, like.new_empty(self.n_heads * self.d_head))
         blocks = [part for weight, _ in self.qkv_weights for part in weight.split(self.d_head)]
         self.unit_weights = [blocks[slot] for slot in self.slots]
         biases = torch.cat([bias for _, bias in self.qkv_weights])
         self.unit_biases = biases.view(self.n_units, self.d_head)[self.slots]
-        self._kept: dict[str, Tensor] = {}
+
+    def _qkv(self, normed: Tensor) -> list[Tensor]:
+        return [self.frozen.linear(normed, weight, bias) for weight, bias in self.qkv_weights]
+
+    def _out(self, heads: Tensor) -> Tensor:
+        return self.frozen.linear(heads, self.out_weight, self.out_bias)
 
     def local(self, x: Tensor) -> Tensor:
         return x.to(self.device, self.dtype)
@@ -65,8 +78,7 @@ class Layer:
 
     def project(self, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token unit d_head"]:
         """q, k and v when every unit reads the same input."""
-        normed = self.attention_norm(self.local(x))
-        parts = [self.frozen.linear(normed, weight, bias) for weight, bias in self.qkv_weights]
+        parts = self._qkv(self.attention_norm(self.local(x)))
         qkv = (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).unflatten(-1, (self.n_units, -1))
         return qkv[:, self.slots] if self.interleaved else qkv
 
@@ -98,6 +110,14 @@ class Layer:
         chosen = slice(None) if heads is None or len(heads) == self.n_heads else heads
         return self._derived(f"writing {chosen}", lambda: self._into_residual(weight[chosen]).contiguous())
 
+    def sending(self, delta: Float[Tensor, "head token d_head"], heads: list[int]) -> tuple[Tensor, Tensor | None]:
+        """What these heads' changes add to the residual stream: as the two factors of a product, or else whole."""
+        return delta, self.writing(heads)
+
+    def sent(self, delta: Float[Tensor, "head token d_head"], heads: list[int]) -> Float[Tensor, "head token d_model"]:
+        value, weight = self.sending(delta, heads)
+        return value if weight is None else torch.bmm(value, weight)
+
     def _derived(self, key: str, make: Callable[[], Tensor]) -> Tensor:
         """A tensor made from the weights. A small model keeps its latest, up to about its own size."""
         if key in self._kept:
@@ -127,12 +147,12 @@ class Layer:
         """Heads' outputs as they are recorded: where a norm follows attention, with this run's scale."""
         if self.post is None:
             return heads
-        total = self.frozen.linear(heads.flatten(1), self.out_weight, self.out_bias).to(wide(self.dtype))
+        total = self._out(heads.flatten(1)).to(wide(self.dtype))
         return (heads * self.post.scale(total)[..., None]).to(self.dtype)
 
     def attention_output(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token d_model"]:
         """What recorded heads, and the output bias, add to the residual stream."""
-        return self._into_residual(self.frozen.linear(self.local(heads).flatten(1), self.out_weight, self.out_bias))
+        return self._into_residual(self._out(self.local(heads).flatten(1)))
 
     def mlp(self, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
         """What the MLP adds to the residual stream when it reads `x`."""

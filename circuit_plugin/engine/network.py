@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from transformers.activations import NewGELUActivation
 
+from .called import CalledLayer
 from .layer import Layer
 from .matmul import Frozen
-from .probes import stored_weights, wide
+from .probes import passes_gradients, stored_weights, wide
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -78,7 +79,9 @@ class Network:
         self.dtype, self.device, self.d_model = wide(like.dtype), like.device, like.shape[-1]
         self.frozen = Frozen(self.model._module, self.packed)
         self.unpacked = Frozen(self.model._module, None)
-        self.layers = [Layer(block, self.spec, like, self.frozen) for block in self.blocks]
+        self.gradients = passes_gradients(self.blocks[0].get(self.spec["attention_norm"]), like)
+        kind = Layer if self.gradients else CalledLayer
+        self.layers = [kind(block, self.spec, like, self.frozen) for block in self.blocks]
         self.returns_tuple = isinstance(self.blocks[0].output, tuple)
         self.bypass(self.layers[1:])
         self.final_like = self.final_norm.input
@@ -96,6 +99,10 @@ class Network:
                 self.unembedding.skip(self.unembedding.input[:, :1, :1])
         return results.pop()
 
+    def in_trace(self, body: Callable[[], Any]) -> Any:
+        """Run `body`, which calls modules. A sandbox serves such calls only inside a trace."""
+        return body() if self.gradients else self.trace(torch.zeros(1, 1, dtype=torch.long), body)
+
     def take_input(self) -> Float[Tensor, "pair_pos d_model"]:
         """Read what enters the first block. The model carries zeros from here on; the engine keeps the sums."""
         embedded = self.blocks[0].input
@@ -111,17 +118,19 @@ class Network:
         self, residual: Float[Tensor, "answer d_model"], tokens: Int[Tensor, "vocab"] | None = None
     ) -> Float[Tensor, "answer vocab"]:
         """The model's logits for these final residuals: for all tokens, or only for `tokens`."""
+        logits = self.in_trace(lambda: self._unembed(residual, tokens))
+        if self.caps_logits:
+            logits = self.trace(torch.zeros(1, 1, dtype=torch.long), lambda: self._capped(logits), unembed=True)
+        return logits.to(self.device, self.dtype)
+
+    def _unembed(self, residual: Tensor, tokens: Tensor | None) -> Tensor:
         x = self.final_norm(residual.to(self.final_like))
         stored = stored_weights(self.unembedding)
         rows = slice(None) if tokens is None else tokens.to(x.device)
         if stored is None:
-            logits = self.unembedding(x)[:, rows]
-        else:
-            weight, bias = stored
-            logits = self.unpacked.linear(x.to(weight.device), weight[rows], None if bias is None else bias[rows])
-        if self.caps_logits:
-            logits = self.trace(torch.zeros(1, 1, dtype=torch.long), lambda: self._capped(logits), unembed=True)
-        return logits.to(self.device, self.dtype)
+            return self.unembedding(x)[:, rows]
+        weight, bias = stored
+        return self.unpacked.linear(x.to(weight.device), weight[rows], None if bias is None else bias[rows])
 
     def _capped(self, logits: Tensor) -> Tensor:
         """Pass logits through whatever the model does after its unembedding, such as a soft cap."""

@@ -72,7 +72,7 @@ def patch(
                 heads = layer.rescale(batch.gather(layer.attend(batch.spread(qkv)), count))[:, step.heads]
                 note(("heads", index, step.heads, heads))
                 delta = layer.summable(heads) - layer.summable(reference.heads[index][:count, step.heads])
-                stream.send(delta.transpose(0, 1), layer.writing(step.heads))
+                stream.send(*layer.sending(delta.transpose(0, 1), step.heads))
             else:
                 net.bypass([layer])
             if step.mlp:

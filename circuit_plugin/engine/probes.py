@@ -20,6 +20,19 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def magnifier(dtype: torch.dtype) -> int:
+    """Without a large factor on a projection's input, its bias would swamp the rest. Float16 has less room for one."""
+    return 256 if dtype == torch.float16 else 4096
+
+
+def passes_gradients(norm: Any, like: Tensor) -> bool:
+    """False in NDIF's sandbox, where each call of a module crosses to another process and cuts the graph."""
+    with torch.enable_grad():
+        x = like.detach().clone().requires_grad_()
+        total = norm(x).sum()
+        return total.requires_grad and torch.autograd.grad(total, x, allow_unused=True)[0] is not None
+
+
 def stored_weights(envoy: Any) -> tuple[Float[Tensor, "out in"], Float[Tensor, "out"] | None] | None:
     """Views of a projection's weight and bias, if they are all there is to it."""
     module = envoy._module
@@ -36,9 +49,7 @@ def weights(envoy: Any, like: Tensor) -> tuple[Float[Tensor, "out in"], Float[Te
     stored = stored_weights(envoy)
     if stored is not None:
         return stored[0], stored[0].new_zeros(len(stored[0])) if stored[1] is None else stored[1]
-    # Without a large factor, a bias would swamp the weights in 16 bits. Float16 has less room for one.
-    factor = 256 if like.dtype == torch.float16 else 4096
-    width = like.shape[-1]
+    factor, width = magnifier(like.dtype), like.shape[-1]
     outputs = envoy(factor * torch.eye(width + 1, width, dtype=like.dtype, device=like.device)[None])[0]
     total = outputs.to(wide(like.dtype))
     return ((total[:-1] - total[-1]) / factor).T.to(like.dtype), outputs[-1].clone()

@@ -14,7 +14,25 @@ from .plan import Plan
 from .record import Run, record
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from .network import Network
+
+NOT_FINITE = "its own logits are not finite"
+
+
+def fault_of(net: Network, tokens: list[int], passed: Callable[[Network], None] | None = None) -> str | None:
+    """Open `net` and check it. If nothing is wrong, call `passed` before closing it."""
+    try:
+        with net:
+            fault = self_check(net, tokens)
+            if fault is None and passed is not None:
+                passed(net)
+            return fault
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # A wrong layout can break the model's own code in any way.
+        return f"driving it raised {type(error).__name__}: {str(error).strip()[:200]}"
 
 
 def self_check(net: Network, tokens: list[int]) -> str | None:
@@ -27,9 +45,10 @@ def self_check(net: Network, tokens: list[int]) -> str | None:
     with torch.no_grad():
         clean_residual, clean_logits = _plain(net, batch, [clean for clean, _ in pairs])
         if not clean_logits.isfinite().all():
-            return "its own logits are not finite"
+            return NOT_FINITE
         ablated = record(net, batch)
-        if _error(_sum_of_senders(net, record(net, batch, ablated.prefixes(batch))), clean_residual) > tolerance:
+        clean = record(net, batch, ablated.prefixes(batch))
+        if _error(net.in_trace(lambda: _sum_of_senders(net, clean)), clean_residual) > tolerance:
             return "its heads, MLPs and input do not add up to its residual stream"
         everything = Plan(net, net.spec["valid"], real=False)
         ones = torch.as_tensor(net.spec["valid"]).to(net.device, net.dtype)[None]
@@ -38,7 +57,7 @@ def self_check(net: Network, tokens: list[int]) -> str | None:
             logits = net.logits(patch(net, batch, ablated, everything, mask))
             if _error(logits, expected, torch.finfo(net.layers[0].dtype).eps) > tolerance:
                 return f"the {name} circuit does not give its logits"
-        return _check_norms(net, ablated, tolerance) or _check_units(net, batch, ablated)
+        return net.in_trace(lambda: _check_norms(net, ablated, tolerance)) or _check_units(net, batch, ablated)
 
 
 def _plain(net: Network, batch: Batch, prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
@@ -57,7 +76,7 @@ def _sum_of_senders(net: Network, run: Run) -> Tensor:
     rows = len(run.inputs[-1])
     total = run.embedded[:rows]
     for layer, heads, mlp in zip(net.layers, run.heads, run.mlps, strict=True):
-        each = torch.bmm(layer.summable(heads[:rows]).transpose(0, 1), layer.writing())
+        each = layer.sent(layer.summable(heads[:rows]).transpose(0, 1), list(range(net.n_heads)))
         total = total + each.sum(0) + layer.attention_output(0 * heads[:1]) + mlp[:rows]
     return total
 

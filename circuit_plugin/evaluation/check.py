@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from ..engine.batch import Batch
+from ..engine.batching import memory_available
 from ..errors import InputError, choose
 from ..models.architecture import candidates
 from ..models.loading import has_weights, load_config, load_tokenizer, placement, weight_bytes, weightless
-from ..plugin.budget import memory_available, token_bytes
+from ..plugin.budget import token_bytes
 from ..plugin.cost import Cost, estimate
 from ..plugin.experiment import Experiment, check_inputs
 from ..plugin.loading import load
@@ -25,6 +26,9 @@ from ..tasks.tokens import show
 from .result import has_behaviour, mean_interval
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ..engine.bench import Bench, State
     from ..tasks.metrics import MetricFunction
 
 SHOWN_PAIRS = 3
@@ -92,7 +96,8 @@ def check(
         device = torch.device(where)
         itemsize = weight_bytes(module.config, dtype)
         devices = torch.accelerator.device_count() if device.type != "cpu" and device.index is None else 1
-        if not has_weights(name) or module.num_parameters() * itemsize > devices * memory_available(device):
+        fits = has_weights(name) and module.num_parameters() * itemsize <= devices * memory_available(device)
+        if not (fits or load_options.get("remote")):
             weights = False
             notes.append("the weights are missing or too large to load here, so the behaviour was not measured")
         model = load(name, **load_options) if weights else None
@@ -103,7 +108,7 @@ def check(
         graph, tokenizer = layouts[0].graph(module.config), _tokenizer(name, revision, load_options, notes)
     else:
         name, module, graph, tokenizer = model.name, model.module, model.graph, model.tokenizer
-        device, itemsize = module.device, module.dtype.itemsize
+        device, itemsize = module.device, model.itemsize
 
     ablation, encoded = task.default_ablation, Encoded()
     lengths = [1 + len(str(pair.clean)) // CHARACTERS_PER_TOKEN for pair in task]
@@ -156,21 +161,29 @@ def mistakes(logits: Tensor, target: Target) -> Tensor:
     return (right <= rival).to(logits.dtype)
 
 
+def _score(bench: Bench, state: State) -> Iterator[None]:
+    """Work that fills a table of each pair's metric, clean and ablated, and then of its mistakes."""
+    net = bench.net
+    state.setdefault("table", np.zeros((4, len(bench.examples))))
+
+    def work(batch: Batch) -> Tensor:
+        ablated = bench.ablated(batch)
+        runs = [net.logits(x) for x in (bench.clean_residual(batch, ablated), ablated.inputs[-1])]
+        metrics = bench.metric, Metric(mistakes)
+        values = torch.stack([batch.score(metric, logits, runs[0]) for metric in metrics for logits in runs])
+        bench.refuse_non_finite(batch, values.isfinite().all(0))
+        return values
+
+    for indices, values in bench.batches(state, work):
+        state["table"][:, indices] = values.cpu().numpy()
+        yield None
+
+
 def _behaviour(whole: Experiment) -> Behaviour:
-    with whole, torch.no_grad():
-        experiment, net = whole.sample(SCORED_PAIRS, seed=0), whole.net
-
-        def work(batch: Batch) -> Tensor:
-            ablated = experiment.ablated(batch)
-            runs = [net.logits(x) for x in (experiment.clean_residual(batch, ablated), ablated.inputs[-1])]
-            metrics = experiment.metric, Metric(mistakes)
-            values = torch.stack([batch.score(metric, logits, runs[0]) for metric in metrics for logits in runs])
-            experiment.refuse_non_finite(batch, values.isfinite().all(0))
-            return values
-
+    with whole:
+        experiment = whole.sample(SCORED_PAIRS, seed=0)
         per_token = token_bytes(experiment.graph, experiment.config, gradients=False)
-        parts = [values for _, values in experiment.batches("Checking", work, per_token)]
-    clean, ablated, *wrong = torch.cat(parts, 1).double().cpu().numpy()
+        clean, ablated, *wrong = experiment.run("Checking", _score, {}, per_token=per_token)["table"]
     answered = all(example["answers"][0] for example in experiment.examples)
     accuracy = [float(np.mean(count == 0)) if answered else None for count in wrong]
     name = experiment.metric.name

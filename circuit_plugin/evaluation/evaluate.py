@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
@@ -24,6 +24,7 @@ from .result import Result
 if TYPE_CHECKING:
     from jaxtyping import Float
 
+    from ..engine.bench import Bench, State
     from ..plugin.model import Model
     from ..tasks.task import Task
 
@@ -42,10 +43,10 @@ def evaluate(model: Model, task: Task, circuits: Circuit | Sequence[Circuit], **
         metric: Overrides the task's.
         ablation: Overrides the task's. If the task names none, it is the one that found the circuits.
         unrelated: Other tasks to measure the circuits on as well, for `result.unrelated`.
-        batch_size, memory, activations: As for `discover`.
+        batch_size, memory, activations, resume: As for `discover`.
     """
     for name in settings:
-        choose("option", name, ["metric", "ablation", "unrelated", "batch_size", "memory", "activations"])
+        choose("option", name, ["metric", "ablation", "unrelated", "batch_size", "memory", "activations", "resume"])
     unrelated = task_list(settings.pop("unrelated", None))
     many = list(circuits) if isinstance(circuits, Sequence) and not isinstance(circuits, str) else [circuits]
     for circuit in many:
@@ -68,54 +69,67 @@ def evaluate(model: Model, task: Task, circuits: Circuit | Sequence[Circuit], **
 
 def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]:
     """Evaluate circuits within an experiment that is already open."""
-    net, metric = experiment.net, experiment.metric
-    real = experiment.ablation == "corrupted"
     for circuit in circuits:
         experiment.check_edges(circuit.graph)
-    plans = [Plan(net, circuit.graph.expand(circuit.kept), real) for circuit in circuits]
-    samples, top = experiment.examples[:SHOWN_PAIRS], dict[tuple[int, int], list[str]]()
-
-    def work(batch: Batch) -> Float[Tensor, "run value pair"]:
-        ablated = experiment.ablated(batch)
-        model_logits = net.logits(experiment.clean_residual(batch, ablated))
-
-        shown = [(pair, each["row"]) for pair, each in enumerate(batch.examples) if any(each is x for x in samples)]
-        first_rows = [int((batch.pair == pair).nonzero()[0]) for pair, _ in shown]
-
-        def values(logits: Tensor, run: int) -> Tensor:
-            for (_, row), best in zip(shown, logits[first_rows].topk(TOP_TOKENS).indices.tolist(), strict=True):
-                top[row, run] = show(experiment.model.tokenizer, best)
-            return torch.stack([batch.score(each, logits, model_logits) for each in (metric, KL)])
-
-        runs = [values(model_logits, 0), values(net.logits(ablated.inputs[-1]), 1)]
-        for circuit, plan in zip(circuits, plans, strict=True):
-            logits = model_logits
-            if len(circuit) < len(circuit.graph):
-                mask = torch.from_numpy(circuit.graph.expand(circuit.kept)).to(net.device, net.dtype)
-                logits = net.logits(patch(net, batch, ablated, plan, mask))
-            runs.append(values(logits, len(runs)))
-        stacked = torch.stack(runs)
-        experiment.refuse_non_finite(batch, stacked.isfinite().all(0).all(0))
-        return stacked
-
-    table = np.empty((2 + len(circuits), 2, len(experiment.examples)))
+    tables = [circuit.graph.expand(circuit.kept) if len(circuit) < len(circuit.graph) else None for circuit in circuits]
     per_token = token_bytes(experiment.graph, experiment.config, gradients=False)
-    with torch.no_grad():
-        for indices, values in experiment.batches("Evaluating", work, per_token):
-            table[:, :, indices] = values.cpu().numpy()
+    state = experiment.run("Evaluating", _measure, {"circuits": tables}, per_token=per_token)
+    table, top, tokenizer = state["table"], state["top"].tolist(), experiment.model.tokenizer
     provenance, results = experiment.provenance(), []
     for run, circuit in enumerate(circuits, 2):
         predictions = [
             {
                 "row": each["row"],
-                "prompt": experiment.model.tokenizer.decode(each["clean"][: each["positions"][0] + 1]),
-                **{name: top[each["row"], index] for name, index in [("model", 0), ("circuit", run), ("empty", 1)]},
+                "prompt": tokenizer.decode(each["clean"][: each["positions"][0] + 1]),
+                **{
+                    name: show(tokenizer, top[index][pair])
+                    for name, index in [("model", 0), ("circuit", run), ("empty", 1)]
+                },
             }
-            for each in samples
+            for pair, each in enumerate(experiment.examples[:SHOWN_PAIRS])
         ]
         arrays = table[run, 0], table[run, 1], table[0, 0], table[1, 0], table[1, 1]
-        results.append(Result(circuit, metric.name, *arrays, predictions, provenance))
+        results.append(Result(circuit, experiment.metric.name, *arrays, predictions, provenance))
     return results
+
+
+def _measure(bench: Bench, state: State, circuits: list[np.ndarray | None]) -> Iterator[None]:
+    """Work that fills a table of the metric and KL of each pair: for the model, the empty circuit, then each of these.
+
+    A circuit is its table of the finest graph's edges, or None if it has them all.
+    """
+    net, runs = bench.net, 2 + len(circuits)
+    plans = [None if kept is None else Plan(net, kept, bench.real) for kept in circuits]
+    state.setdefault("table", np.zeros((runs, 2, len(bench.examples))))
+    state.setdefault("top", np.zeros((runs, SHOWN_PAIRS, TOP_TOKENS), dtype=np.int64))
+    shown = {id(example): index for index, example in enumerate(bench.examples[:SHOWN_PAIRS])}
+
+    def work(batch: Batch) -> Float[Tensor, "run value pair"]:
+        ablated = bench.ablated(batch)
+        model_logits = net.logits(bench.clean_residual(batch, ablated))
+        pairs = [pair for pair, example in enumerate(batch.examples) if id(example) in shown]
+        rows = [int((batch.pair == pair).nonzero()[0]) for pair in pairs]
+        found: list[Tensor] = []
+
+        def add(logits: Tensor) -> None:
+            places = [shown[id(batch.examples[pair])] for pair in pairs]
+            state["top"][len(found), places] = logits[rows].topk(TOP_TOKENS).indices.cpu().numpy()
+            found.append(torch.stack([batch.score(each, logits, model_logits) for each in (bench.metric, KL)]))
+
+        add(model_logits)
+        add(net.logits(ablated.inputs[-1]))
+        for kept, plan in zip(circuits, plans, strict=True):
+            if kept is None or plan is None:
+                add(model_logits)
+            else:
+                add(net.logits(patch(net, batch, ablated, plan, torch.from_numpy(kept).to(net.device, net.dtype))))
+        values = torch.stack(found)
+        bench.refuse_non_finite(batch, values.isfinite().all(0).all(0))
+        return values
+
+    for indices, values in bench.batches(state, work):
+        state["table"][:, :, indices] = values.cpu().numpy()
+        yield None
 
 
 def _agreed(what: str, values: list[str | None]) -> str | None:

@@ -18,16 +18,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import InputError, choose, listing
-from .liveness import live_edges
+from .tables import EdgeTables
 
 if TYPE_CHECKING:
-    from jaxtyping import Bool, Int, Shaped
+    from jaxtyping import Bool, Int
 
 GRANULARITIES = ("qkv", "head", "layer")
 
 
 @dataclass(frozen=True)
-class Graph:
+class Graph(EdgeTables):
     n_layers: int
     n_heads: int
     n_kv_heads: int
@@ -42,9 +42,6 @@ class Graph:
 
     def __post_init__(self) -> None:
         choose("granularity", self.granularity, GRANULARITIES)
-
-    def __len__(self) -> int:
-        return self.shape[0] * len(self._ends[0])
 
     def __str__(self) -> str:
         heads = f"{self.n_heads} heads" + (f" ({self.n_kv_heads} key-value)" if self._grouped else "")
@@ -113,35 +110,11 @@ class Graph:
         """The q, k and v inputs of one layer."""
         return self.n_heads + 2 * self.n_kv_heads
 
-    # Values for edges are vectors in one fixed order: by span, then receiver, then sender.
-
-    def table(self, values: Shaped[np.ndarray, "edge"]) -> Shaped[np.ndarray, "span sender receiver"]:
-        table = np.zeros(self.shape, dtype=values.dtype)
-        table[:, *self._ends] = values.reshape(self.shape[0], -1)
-        return table
-
-    def vector(self, table: Shaped[np.ndarray, "span sender receiver"]) -> Shaped[np.ndarray, "edge"]:
-        return table[:, *self._ends].reshape(-1)
-
-    def ends(self, edges: Int[np.ndarray, "n"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The span, sender and receiver of each edge."""
-        span, within = np.divmod(edges, len(self._ends[0]))
-        return span, self._ends[0][within], self._ends[1][within]
-
-    def expand(self, values: Shaped[np.ndarray, "edge"]) -> Shaped[np.ndarray, "span sender receiver"]:
-        """Give each edge of the finest graph the value of the edge that it is part of."""
-        return self.table(values)[:, self.sender_of][:, :, self.receiver_of]
-
-    def collect(self, finest: Shaped[np.ndarray, "span sender receiver"]) -> Shaped[np.ndarray, "edge"]:
-        """Add up values on the finest graph into one for each edge."""
-        return self.vector(finest if self.granularity == "qkv" else np.stack([*map(self._merge, finest)]))
-
-    def prune(self, kept: Bool[np.ndarray, "edge"], from_input: bool) -> Bool[np.ndarray, "edge"]:
-        """Drop the edges that cannot affect the logits."""
-        table = self.table(kept)
-        if self.positions == "span":
-            table[:-1, :, -1] = False  # Only the last span's logits are scored.
-        return self.vector(live_edges(table, self.feeds, self.crosses, self.positions == "token", from_input))
+    def portable(self) -> EdgeTables:
+        """The tables alone, without names, for a server."""
+        tables = EdgeTables()
+        vars(tables).update({name: getattr(self, name) for name in EdgeTables.__annotations__})
+        return tables
 
     def names(self, edges: Int[np.ndarray, "n"]) -> list[str]:
         suffixes = [f"@{span}" for span in self.spans] or [""]
@@ -165,7 +138,7 @@ class Graph:
         try:
             u = self._sender_index[choose("sender", sender, self._sender_index)]
             v = self._receiver_index[choose("receiver", receiver, self._receiver_index)]
-            first = self.spans.index(choose("span", span, self.spans)) * len(self._ends[0]) if at else 0
+            first = self.spans.index(choose("span", span, self.spans)) * len(self._ends()[0]) if at else 0
         except InputError as error:
             raise InputError(f"There is no edge {name!r}. {error}") from None
         if not self.valid[u, v]:
@@ -207,11 +180,6 @@ class Graph:
         return {name: index for index, name in enumerate(self.receivers)}
 
     @cached_property
-    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
-        receivers, senders = np.nonzero(self.valid.T)
-        return senders, receivers
-
-    @cached_property
     def _numbers(self) -> Int[np.ndarray, "sender receiver"]:
         return self.table(np.arange(len(self)))[0]
 
@@ -222,11 +190,3 @@ class Graph:
         block[-1, -1] = True
         layers = np.kron(np.eye(self.n_layers, dtype=bool), block)
         return self._merge(np.pad(layers, ((0, 1), (1, 0))).T).T
-
-    def _merge(self, finest: np.ndarray) -> np.ndarray:
-        """Add up the cells of a [sender, receiver] table that this granularity ties together."""
-        if self.granularity == "qkv":
-            return finest
-        merged = np.zeros(self.shape[1:], dtype=finest.dtype)
-        np.add.at(merged, (self.sender_of[:, None], self.receiver_of), finest)
-        return merged

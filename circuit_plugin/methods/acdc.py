@@ -7,28 +7,30 @@ edges are tested, without the reference code's extra edges inside heads.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from ..errors import InputError, choose
+from ..engine.batch import Batch
+from ..engine.batching import memory_available
+from ..errors import InputError, choose, positive
 from ..graph import Circuit, Ranking
-from ..plugin.budget import memory_available, search_bytes
-from ..progress import progress
+from ..plugin.budget import search_bytes
 from ..tasks.metrics import KL
-from .job import Job, positive
+from .job import Job
 from .removal import Removal, downstream
 
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
-    from .checkpoint import State
+    from ..engine.bench import Bench, State
 
 ORDERS = ("paper", "reversed", "random")
+HELD_PER_WORKING = 4
+"""A search holds about this many times the memory that one test works in."""
 
 
 def acdc(
@@ -44,20 +46,17 @@ def acdc(
     experiment = job.experiment
     settings = searches(tau, objective, order)
     allowed = job.candidates(candidates, keep)
-    tokens = sum(len(example["clean"]) for example in experiment.examples)
-    each, room = search_bytes(experiment.graph, experiment.config), memory_available(experiment.net.device)
-    if tokens * each > room:
-        raise InputError(
-            f"acdc holds every pair's activations, here up to {tokens * each / 1e9:.0f} GB. "
-            f"Give it at most {int(len(experiment.examples) * room / (tokens * each)):,} pairs, as in task[:32]."
+    found = [
+        experiment.run(
+            f"Searching at tau {threshold:g}",
+            _search,
+            {"allowed": allowed, "tau": threshold, "order": name, "seed": job.seed},
+            total=int(allowed.sum()),
+            metric=KL if objective == "kl" else experiment.metric,
+            per_token=search_bytes(experiment.graph, experiment.config) // HELD_PER_WORKING,
         )
-    metric = KL if objective == "kl" else experiment.metric
-    with torch.no_grad():
-        batches = [
-            batch for _, batch in experiment.batches("Recording", lambda b: Removal(experiment, b, metric), each // 4)
-        ]
-        found = [_search(job, batches, allowed, *setting, number) for number, setting in enumerate(settings)]
-
+        for threshold, name in settings
+    ]
     kept = [experiment.graph.prune(state["kept"], experiment.ablation == "corrupted") for state in found]
     share, effects = np.mean(kept, axis=0), np.mean([state["effects"] for state in found], axis=0)
     tested = np.any([state["tested"] for state in found], axis=0)
@@ -87,42 +86,54 @@ def searches(tau: float | Sequence[float], objective: str, order: str | Sequence
 
 
 def _search(
-    job: Job, batches: list[Removal], allowed: Bool[np.ndarray, "edge"], tau: float, order: str, number: int
-) -> State:
-    experiment, graph = job.experiment, job.experiment.graph
-    count, n_receivers = len(experiment.examples), len(graph.receivers)
-    state = job.checkpoint.load(f"search{number}") or {
-        "kept": graph.prune(allowed, experiment.ablation == "corrupted"),
-        "tested": np.zeros(len(graph), dtype=bool),
-        "effects": np.zeros(len(graph)),
-        "layer": np.array(graph.n_layers),
-    }
-    kept = state["kept"]
+    bench: Bench, state: State, allowed: Bool[np.ndarray, "edge"], tau: float, order: str, seed: int
+) -> Iterator[None]:
+    graph, count, batches = bench.graph, len(bench.examples), _hold(bench)
     _, senders, receivers = graph.ends(np.arange(len(graph)))
-    per_layer = (n_receivers - 1) // graph.n_layers
-    done = np.count_nonzero(allowed & (receivers // per_layer > state["layer"]))
-    with progress(f"Searching at tau {tau:g}", np.count_nonzero(allowed), done) as advance:
-        for layer in range(int(state["layer"]), -1, -1):
-            # Starting each layer afresh keeps rounding from building up, and lets a run resume exactly.
-            loss = sum(batch.start(kept) for batch in batches) / count
-            for receiver in reversed(range(layer * per_layer, min((layer + 1) * per_layer, n_receivers))):
-                incoming = receivers == receiver
-                kept[incoming] = graph.prune(kept, from_input=False)[incoming]
-                edges = np.flatnonzero(incoming & kept)
-                edges = edges[np.argsort(senders[edges] if order == "reversed" else -senders[edges], kind="stable")]
-                if order == "random":
-                    edges = np.random.default_rng([job.seed, receiver]).permutation(edges)
-                advance(np.count_nonzero(incoming & allowed) - len(edges))
-                after = downstream(experiment, kept, receiver)
-                for edge in edges.tolist():
-                    trials = [batch.without(edge, after) for batch in batches]
-                    rise = sum(total for total, _ in trials) / count - loss
-                    state["effects"][edge], state["tested"][edge] = rise, True
-                    if rise < tau:
-                        kept[edge], loss = False, loss + rise
-                        for batch, (_, changes) in zip(batches, trials, strict=True):
-                            batch.run.accept(changes)
-                    advance(1)
-            state.update(layer=np.array(layer - 1), loss=np.array(loss))
-            job.checkpoint.save(f"search{number}", lambda: state, now=True)
-    return state
+    if not state:
+        state.update(kept=graph.prune(allowed, bench.real), receiver=graph.shape[2] - 1)
+        state.update(tested=np.zeros(len(graph), dtype=bool), effects=np.zeros(len(graph)))
+    kept, tested, per_layer = state["kept"], state["tested"], (graph.shape[2] - 1) // graph.n_layers
+
+    # The run starts afresh wherever the work may stop. That keeps rounding from building up, and makes resuming exact.
+    loss, tests = None, 0
+    while (receiver := int(state["receiver"])) >= 0:
+        incoming = receivers == receiver
+        if not tested[incoming].any():
+            kept[incoming] = graph.prune(kept, from_input=False)[incoming]
+            bench.advance(int((incoming & allowed & ~kept).sum()))
+        edges = np.flatnonzero(incoming)
+        edges = edges[np.argsort(senders[edges] if order == "reversed" else -senders[edges], kind="stable")]
+        if order == "random":
+            edges = np.random.default_rng([seed, receiver]).permutation(edges)
+        after = downstream(bench, kept, receiver)
+        for edge in edges[kept[edges] & ~tested[edges]].tolist():
+            if loss is None:
+                loss = sum(batch.start(kept) for batch in batches) / count
+            trials = [batch.without(edge, after) for batch in batches]
+            rise = sum(total for total, _ in trials) / count - loss
+            state["effects"][edge], tested[edge] = rise, True
+            if rise < tau:
+                kept[edge], loss = False, loss + rise
+                for batch, (_, changes) in zip(batches, trials, strict=True):
+                    batch.run.accept(changes)
+            bench.advance(1)
+            if (tests := tests + 1) == bench.stretch:
+                loss, tests = None, 0
+                yield None
+        state["receiver"] = receiver - 1
+        if receiver % per_layer == 0 and bench.stretch is None:
+            loss = None
+            yield None
+    state["loss"] = sum(batch.start(kept) for batch in batches) / count
+
+
+def _hold(bench: Bench) -> list[Removal]:
+    count, room = len(bench.examples), memory_available(bench.net.device)
+    needed = sum(len(example["clean"]) for example in bench.examples) * bench.setup["per_token"] * HELD_PER_WORKING
+    if needed > room:
+        raise InputError(
+            f"acdc holds every pair's activations, here up to {needed / 1e9:.1f} GB. "
+            f"Give it at most {int(count * room / needed):,} pairs, as in task[:32]."
+        )
+    return [held for _, held in bench.map({}, lambda examples: Removal(bench, Batch(examples, bench.net.device)))]

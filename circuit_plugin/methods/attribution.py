@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from ..plugin.budget import token_bytes
 from ..tasks.metrics import KL
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ..engine.bench import Bench, State
     from ..plugin.experiment import Experiment
     from ..tasks.metrics import Metric
 
@@ -33,29 +36,39 @@ def refuse_kl(method: str, metric: Metric) -> None:
 
 def attribution(experiment: Experiment, metric: Metric, path: list[float], per_pair: bool = False) -> Ranking:
     """Rank edges by their estimated effect. A node's score is the sum over the edges that leave it."""
-    net, graph, count = experiment.net, experiment.graph, len(experiment.examples)
+    graph, count = experiment.graph, len(experiment.examples)
     if flag("per_pair", per_pair) and count * len(graph) > MAX_PAIR_SCORES:
         raise InputError(
             f"{count:,} pairs by {len(graph):,} edges is over {MAX_PAIR_SCORES:,} scores. Use fewer pairs."
         )
-    n_spans = graph.shape[0]
-    stored = experiment.ablation != "corrupted" or experiment.activations is not None
+    each = np.zeros((count * per_pair, len(graph)), dtype=np.float32)
+    total = experiment.run(
+        "Attributing",
+        _attribute,
+        {"path": path, "per_pair": per_pair},
+        receive=(lambda piece: each.__setitem__(*piece)) if per_pair else None,
+        metric=metric,
+        per_token=token_bytes(graph, experiment.config, steps=len(path)),
+    )["total"]
+    ranking = Ranking.by_magnitude(graph, graph.collect(total / count))
+    nodes = dict(zip(graph.senders, graph.table(ranking.scores).sum(axis=(0, 2)).tolist(), strict=True))
+    return replace(ranking, node_scores=nodes, pair_scores=each if per_pair else None)
+
+
+def _attribute(bench: Bench, state: State, path: list[float], per_pair: bool) -> Iterator[Any]:
+    """Work that adds up the finest graph's scores. With `per_pair`, it yields each batch's indices and scores."""
+    bench.need_gradients()
+    net, n_spans = bench.net, bench.graph.shape[0]
+    stored = not bench.real or bench.cache is not None
 
     def work(batch: Batch) -> Tensor:
         groups = torch.tensor(batch.spans, device=net.device) + per_pair * n_spans * batch.pair[: batch.n_live]
-        ablated = experiment.ablated(batch) if stored else None
+        ablated = bench.ablated(batch) if stored else None
         n_groups = n_spans * (batch.size if per_pair else 1)
-        scores, finite = attribute(net, batch, ablated, metric, path, groups, n_groups)
-        experiment.refuse_non_finite(batch, finite)
+        scores, finite = attribute(net, batch, ablated, bench.metric, path, groups, n_groups)
+        bench.refuse_non_finite(batch, finite)
         return scores.unflatten(0, (-1, n_spans))
 
-    total = torch.zeros(n_spans, net.n_senders, net.n_receivers, dtype=net.dtype, device=net.device)
-    each = np.zeros((count * per_pair, len(graph)), dtype=np.float32)
-    per_token = token_bytes(graph, experiment.config, steps=len(path))
-    for indices, scores in experiment.batches("Attributing", work, per_token):
-        total += scores.sum(0)
-        if per_pair:
-            each[indices] = [graph.collect(table) for table in scores.cpu().numpy()]
-    ranking = Ranking.by_magnitude(graph, graph.collect((total / count).cpu().numpy()))
-    nodes = dict(zip(graph.senders, graph.table(ranking.scores).sum(axis=(0, 2)).tolist(), strict=True))
-    return replace(ranking, node_scores=nodes, pair_scores=each if per_pair else None)
+    for indices, scores in bench.batches(state, work):
+        state["total"] = scores.sum(0) + torch.as_tensor(state.get("total", 0.0), device=net.device)
+        yield (indices, np.stack([bench.graph.collect(table) for table in scores.cpu().numpy()])) if per_pair else None

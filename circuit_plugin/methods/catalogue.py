@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 DEFAULT_METHOD = "learned"
 METHODS = ("learned", "eap", "eap-ig", "acdc", "eap-acdc", "edge-pruning", "hisp", "subnetwork-probing", "exact")
 """Each is the function of that name in the module of that name."""
+FORWARD_ONLY = ("acdc", "exact")
 SIZED = ("learned", "edge-pruning")
 """The methods that aim at a number of `edges`."""
 
-SETTINGS = ("metric", "ablation", "granularity", "positions", "batch_size", "memory", "activations")
+SETTINGS = ("metric", "ablation", "granularity", "positions", "batch_size", "memory", "activations", "resume")
 
 
 def find_method(method: str) -> Callable[..., Ranking]:
@@ -29,7 +30,7 @@ def method_options(method: str, given: Iterable[str] = ()) -> dict[str, Any]:
     """A method's own options with their defaults, after refusing any of `given` that it does not take."""
     own = dict(find_method(method).__kwdefaults__ or {})
     for name in given:
-        choose(f"option of {method}", name, [*own, *SETTINGS, "seed", "resume"])
+        choose(f"option of {method}", name, [*own, *SETTINGS, "seed"])
     return own
 
 

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from ..errors import whole_number
+from ..engine.bench import NO_GRADIENTS
+from ..errors import InputError, whole_number
 from ..graph import Circuit, Ranking
 from ..plugin.experiment import Experiment
 from ..tasks.task import Task
-from .catalogue import DEFAULT_METHOD, find_method, method_options
-from .checkpoint import Checkpoint
+from .catalogue import DEFAULT_METHOD, FORWARD_ONLY, find_method, method_options
 from .job import Job
 
 if TYPE_CHECKING:
-    from ..files import PathLike
     from ..plugin.model import Model
 
 
@@ -27,7 +26,6 @@ def discover(
     method: str = DEFAULT_METHOD,
     *,
     seed: int = 0,
-    resume: PathLike | None = None,
     **options: Any,
 ) -> Ranking:
     """Score every edge of the model's graph, on exactly the pairs of `task`.
@@ -35,7 +33,6 @@ def discover(
     Args:
         method: docs/methods.md lists the methods, with each one's own options.
         seed: Fixes the result of the methods that draw random numbers.
-        resume: A folder for the progress of a long run. The same call then goes on where it was killed.
 
     Options for every method:
         metric, ablation: Override the task's.
@@ -44,6 +41,7 @@ def discover(
         batch_size: At most this many pairs at once.
         memory: A batch's working memory, in gigabytes.
         activations: A cache to read the ablated and clean runs from.
+        resume: A folder for the progress of a long run. The same call then goes on where it was killed.
     """
     own = method_options(method, options)
     settings = {name: value for name, value in options.items() if name not in own}
@@ -52,10 +50,9 @@ def discover(
         described = json.loads(json.dumps(own, default=_describe))
         provenance = {"method": method, "options": described, "seed": whole_number("seed", seed, 0)}
         provenance |= experiment.provenance()
-        key = json.dumps([provenance, repr(experiment.graph), experiment.metric.code()])
-        checkpoint = Checkpoint(resume, xxhash.xxh3_128_hexdigest(key.encode()))
-        ranking = find_method(method)(Job(experiment, int(seed), checkpoint), **own)
-    checkpoint.clear()
+        if not model.gradients and method not in FORWARD_ONLY:
+            raise InputError(f"{method} needs gradients. {NO_GRADIENTS}")
+        ranking = find_method(method)(Job(experiment, int(seed)), **own)
     return ranking.with_provenance(provenance)
 
 

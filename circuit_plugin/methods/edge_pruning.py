@@ -7,7 +7,7 @@ the reference code, s counts an edge as off when its sender is, and the circuit 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,11 @@ import torch
 from ..errors import InputError, whole_number
 from ..graph import Ranking
 from .job import Job
+from .scales import unrelated_tasks
 from .training import EdgeMasks, divergence, hard_concrete, train
 
 if TYPE_CHECKING:
+    from ..engine.bench import Bench, State
     from ..tasks.task import Task
 
 LEARNING_RATE = 0.8
@@ -41,11 +43,36 @@ def edge_pruning(
         raise InputError(f"start is a {type(start).__name__}. Give a ranking.")
     # From a ranking, the best edges start on and the others stay off.
     support = job.candidates(start, keep=8 * size)
-    masks = EdgeMasks(job, whole_number("pairs_per_step", pairs_per_step), unrelated)
+    options = {"size": size, "steps": steps, "group": whole_number("pairs_per_step", pairs_per_step), "seed": job.seed}
+    others, penalties = unrelated_tasks(job, unrelated)
+    arguments = {"support": support, "penalties": penalties, **options}
+    scores = np.zeros(len(graph))
+    scores[support] = job.experiment.run("Pruning edges", _prune, arguments, total=steps, others=others)["open"]
+    if (learned := int((scores > 0.5).sum())) > (size + support.sum()) / 2:
+        raise InputError(f"After {steps:,} steps {learned:,} edges are still on, not {size:,}. Give it more steps.")
+    ranking = job.ranking(scores, [support, scores], "probability of the mask", start)
+    circuit = ranking.fill(size)
+    if not circuit:
+        raise InputError(f"No circuit of {size:,} edges reaches the logits. Ask for more edges, or more steps.")
+    reached = {"edges_learned": learned, "sparsity": 1 - len(circuit) / len(graph)}
+    return replace(ranking, circuit=circuit).with_provenance(reached)
+
+
+def _prune(
+    bench: Bench,
+    state: State,
+    support: np.ndarray,
+    penalties: list[float],
+    size: int,
+    steps: int,
+    group: int,
+    seed: int,
+) -> Iterator[None]:
+    masks = EdgeMasks(bench, group, seed, penalties)
     masks.restrict(np.flatnonzero(support))
-    sender = torch.from_numpy(graph.ends(np.flatnonzero(support))[1])
+    sender = torch.from_numpy(bench.graph.ends(np.flatnonzero(support))[1])
     edge_logits = torch.full((len(sender),), OPEN, requires_grad=True)
-    node_logits = torch.full((len(graph.senders),), OPEN, requires_grad=True)
+    node_logits = torch.full((bench.graph.shape[1],), OPEN, requires_grad=True)
     multipliers = torch.zeros(2, requires_grad=True)
     # The weight decay and the clipping are unstated defaults of the reference code that matter.
     groups: list[dict[str, Any]] = [{"params": [edge_logits, node_logits]}, {"params": [multipliers], "maximize": True}]
@@ -54,23 +81,14 @@ def edge_pruning(
 
     def step(number: int, generator: torch.Generator) -> None:
         done = number / steps
-        for group in optimizer.param_groups:
-            group["lr"] = LEARNING_RATE * min(15 * (number + 1) / steps, (1 - done) * 15 / 14)
+        for settings in optimizer.param_groups:
+            settings["lr"] = LEARNING_RATE * min(15 * (number + 1) / steps, (1 - done) * 15 / 14)
         mask = hard_concrete(edge_logits, generator) * hard_concrete(node_logits, generator)[sender]
         gradient, _ = masks.backward(number, mask, divergence)
         miss = 1 - mask.mean() - final_sparsity * min(1, done * 6 / 5)
         (mask @ gradient + multipliers[0] * miss + multipliers[1] * miss**2).backward()
         torch.nn.utils.clip_grad_norm_([edge_logits, node_logits, multipliers], 1.0)
 
-    train(job, "Pruning edges", optimizer, steps, step)
+    yield from train(bench, state, optimizer, steps, seed, step)
     log_open = torch.nn.functional.logsigmoid
-    scores = np.zeros(len(graph))
-    scores[support] = (log_open(edge_logits.double()) + log_open(node_logits.double())[sender]).exp().detach().numpy()
-    if (learned := int((scores > 0.5).sum())) > (size + len(sender)) / 2:
-        raise InputError(f"After {steps:,} steps {learned:,} edges are still on, not {size:,}. Give it more steps.")
-    ranking = job.ranking(scores, [support, scores], "probability of the mask", start)
-    circuit = ranking.fill(size)
-    if not circuit:
-        raise InputError(f"No circuit of {size:,} edges reaches the logits. Ask for more edges, or more steps.")
-    reached = {"edges_learned": learned, "sparsity": 1 - len(circuit) / len(graph)}
-    return replace(ranking, circuit=circuit).with_provenance(reached)
+    state["open"] = (log_open(edge_logits.double()) + log_open(node_logits.double())[sender]).exp()

@@ -5,19 +5,23 @@ This is the quantity that EAP estimates, with the same sign. It costs up to one 
 
 from __future__ import annotations
 
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from ..engine.batch import Batch
 from ..errors import InputError
-from ..progress import progress
 from .job import Job
 from .removal import Removal, downstream
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ..engine.bench import Bench, State
     from ..graph import Circuit, Ranking
+    from ..tasks.encoding import Example
 
 MAX_WITHOUT_CANDIDATES = 2000
 
@@ -27,30 +31,32 @@ def exact(job: Job, *, candidates: Ranking | Circuit | None = None, keep: int = 
     if candidates is None and len(graph) > MAX_WITHOUT_CANDIDATES:
         raise InputError(f"exact would patch all {len(graph):,} edges. Give candidates=, a ranking or a circuit.")
     chosen = job.candidates(candidates, keep)
-    everything, edges = np.ones(len(graph), dtype=bool), np.flatnonzero(chosen)
-    receivers = graph.ends(edges)[2]
-    state = job.checkpoint.load("exact") or {
-        "totals": np.zeros(len(graph)),
-        "done": np.zeros(len(experiment.examples), bool),
-    }
-    left = np.flatnonzero(~state["done"])
+    edges, count = np.flatnonzero(chosen), len(experiment.examples)
+    scores = np.zeros(len(graph))
+    scores[edges] = (
+        experiment.run("Patching edges", _patch, {"edges": edges}, total=len(edges) * count)["totals"] / count
+    )
+    return job.ranking(scores, [chosen, np.abs(scores)], "absolute score", candidates)
 
-    def work(examples: list) -> np.ndarray:
-        removal = Removal(experiment, Batch(examples, experiment.net.device), experiment.metric)
-        whole, effects = removal.start(everything), np.zeros(len(graph))
-        for receiver in np.unique(receivers):
-            after = downstream(experiment, everything, receiver)
-            for edge in edges[receivers == receiver]:
-                effects[edge] = removal.without(edge, after)[0] - whole
-                advance(len(examples))
+
+def _patch(bench: Bench, state: State, edges: np.ndarray) -> Iterator[None]:
+    everything, receivers = np.ones(len(bench.graph), dtype=bool), bench.graph.ends(edges)[2]
+    state.setdefault("totals", np.zeros(len(edges)))
+
+    def work(places: np.ndarray, examples: list[Example]) -> list[float]:
+        removal = Removal(bench, Batch(examples, bench.net.device))
+        whole, effects = removal.start(everything), []
+        for receiver, group in groupby(places, lambda place: int(receivers[place])):
+            after = downstream(bench, everything, receiver)
+            for place in group:
+                effects.append(removal.without(edges[place], after)[0] - whole)
+                bench.advance(len(examples))
         return effects
 
-    total = len(edges) * len(state["done"])
-    with torch.no_grad(), progress("Patching edges", total, total - len(edges) * len(left)) as advance:
-        batches = experiment.batcher().map([experiment.examples[at] for at in left], work, experiment.net.buffers.clear)
-        for indices, effects in batches:
-            state["totals"] += effects
-            state["done"][left[indices]] = True
-            job.checkpoint.save("exact", lambda: state)
-    scores = state["totals"] / len(experiment.examples)
-    return job.ranking(scores, [chosen, np.abs(scores)], "absolute score", candidates)
+    while (first := int(state.get("edges", 0))) < len(edges):
+        # A run that is resumed on another host finishes the stretch that it was in.
+        places = np.arange(first, state.setdefault("until", min(len(edges), first + (bench.stretch or len(edges)))))
+        for _, effects in bench.map(state, partial(work, places)):
+            state["totals"][places] += effects
+            yield None
+        state.update(edges=state.pop("until"), pairs=0)

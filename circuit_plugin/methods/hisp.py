@@ -19,26 +19,34 @@ from .job import Job
 from .nodes import induced_ranking, refuse_positions
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ..engine.bench import Bench, State
     from ..graph import Ranking
 
 
 def hisp(job: Job) -> Ranking:
-    experiment = job.experiment
-    net, graph, metric = experiment.net, experiment.graph, experiment.metric
-    refuse_kl("hisp", metric)
-    refuse_positions("hisp", graph)
+    refuse_kl("hisp", job.experiment.metric)
+    refuse_positions("hisp", job.experiment.graph)
+    by_layer = job.experiment.run("Scoring units", _score, {})["total"].reshape(job.experiment.graph.n_layers, -1)
+    norms = np.linalg.norm(by_layer, axis=1, keepdims=True)
+    return induced_ranking(job, (by_layer / np.where(norms > 0, norms, 1)).reshape(-1))
+
+
+def _score(bench: Bench, state: State) -> Iterator[None]:
+    bench.need_gradients()
+    net, graph, metric = bench.net, bench.graph, bench.metric
 
     def work(batch: Batch) -> Tensor:
-        gates = torch.ones(batch.size, len(graph.receivers) - 1, dtype=net.dtype, device=net.device)
+        gates = torch.ones(batch.size, graph.shape[2] - 1, dtype=net.dtype, device=net.device)
         with torch.enable_grad():
-            residual = gated(net, batch, experiment.ablated(batch), gates.requires_grad_()[:, graph.receiver_of[:-1]])
+            residual = gated(net, batch, bench.ablated(batch), gates.requires_grad_()[:, graph.receiver_of[:-1]])
             vocabulary = batch.vocabulary([metric])
             logits = net.logits(residual, vocabulary)
             (gradient,) = torch.autograd.grad(batch.score(metric, logits, logits.detach(), vocabulary).sum(), gates)
-        experiment.refuse_non_finite(batch, gradient.isfinite().all(1))
+        bench.refuse_non_finite(batch, gradient.isfinite().all(1))
         return gradient.abs().sum(0)
 
-    total = sum(scores.cpu().numpy() for _, scores in experiment.batches("Scoring units", work))
-    by_layer = np.reshape(total, (graph.n_layers, -1))
-    norms = np.linalg.norm(by_layer, axis=1, keepdims=True)
-    return induced_ranking(job, (by_layer / np.where(norms > 0, norms, 1)).reshape(-1))
+    for _, scores in bench.batches(state, work):
+        state["total"] = state.get("total", 0) + scores.cpu().numpy()
+        yield None

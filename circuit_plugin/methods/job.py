@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,14 +16,12 @@ if TYPE_CHECKING:
     from jaxtyping import Bool
 
     from ..plugin.experiment import Experiment
-    from .checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
 class Job:
     experiment: Experiment
     seed: int
-    checkpoint: Checkpoint
 
     def size(self, edges: int | None) -> int:
         """The circuit size that a method aims at. The default is 300, or a tenth of a small graph."""
@@ -57,9 +54,3 @@ class Job:
             keys, provenance["then_by"] = [*keys, -np.argsort(prior.order)], "the prior's order"
         order = np.lexsort([-key.astype(np.float64) for key in reversed(keys)])
         return Ranking(self.experiment.graph, scores, order, provenance)
-
-
-def positive(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise InputError(f"{name} is {value!r}. Give a number above zero.")
-    return float(value)

@@ -20,15 +20,11 @@ def prior(job: Job, pairs: int, steps: int = 4) -> Ranking:
     The metric finds what moves the answer, and KL what moves the rest of the distribution. Without a
     corrupted prompt there is no path, and the prior is EAP under the task's ablation.
     """
-    stored = job.checkpoint.load("prior")
-    if stored is None:
-        experiment = job.experiment.sample(pairs, job.seed)
-        if experiment.ablation == "corrupted":
-            metrics, path = [experiment.metric, KL], [(step + 0.5) / steps for step in range(steps)]
-        else:
-            # KL has no gradient on the clean run itself.
-            metrics, path = [experiment.metric], [0.5 if experiment.metric is KL else 1.0]
-        parts = [np.abs(attribution(experiment, metric, path).scores) for metric in dict.fromkeys(metrics)]
-        stored = {"scores": sum(part / (part.sum() or 1) for part in parts) / len(parts)}  # type: ignore[dict-item]
-        job.checkpoint.save("prior", lambda: stored, now=True)
-    return Ranking.by_magnitude(job.experiment.graph, stored["scores"])
+    experiment = job.experiment.sample(pairs, job.seed)
+    if experiment.ablation == "corrupted":
+        metrics, path = [experiment.metric, KL], [(step + 0.5) / steps for step in range(steps)]
+    else:
+        # KL has no gradient on the clean run itself.
+        metrics, path = [experiment.metric], [0.5 if experiment.metric is KL else 1.0]
+    parts = [np.abs(attribution(experiment, metric, path).scores) for metric in dict.fromkeys(metrics)]
+    return Ranking.by_magnitude(experiment.graph, np.mean([part / (part.sum() or 1) for part in parts], axis=0))

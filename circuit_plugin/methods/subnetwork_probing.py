@@ -14,23 +14,35 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..engine.units import gated
-from ..errors import whole_number
-from .job import Job, positive
+from ..errors import positive, whole_number
+from .job import Job
 from .nodes import induced_ranking, refuse_positions
 from .training import Pairs, divergence, hard_concrete, train
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ..engine.bench import Bench, State
     from ..graph import Ranking
 
 LEARNING_RATE = 0.1
 
 
 def subnetwork_probing(job: Job, *, penalty: float = 2.0, steps: int = 300, pairs_per_step: int = 8) -> Ranking:
-    net, graph = job.experiment.net, job.experiment.graph
-    refuse_positions("subnetwork-probing", graph)
-    penalty, steps = positive("penalty", penalty), whole_number("steps", steps)
-    pairs = Pairs(job.experiment, whole_number("pairs_per_step", pairs_per_step), job.seed)
-    theta = torch.full((len(graph.receivers) - 1,), math.log(5), requires_grad=True)
+    refuse_positions("subnetwork-probing", job.experiment.graph)
+    options = {
+        "penalty": positive("penalty", penalty),
+        "steps": whole_number("steps", steps),
+        "group": whole_number("pairs_per_step", pairs_per_step),
+        "seed": job.seed,
+    }
+    ranking = induced_ranking(job, job.experiment.run("Learning gates", _learn, options, total=steps)["theta"])
+    return replace(ranking, circuit=ranking.top(int((ranking.scores > 0).sum())))
+
+
+def _learn(bench: Bench, state: State, penalty: float, steps: int, group: int, seed: int) -> Iterator[None]:
+    net, graph, pairs = bench.net, bench.graph, Pairs(bench, group, seed)
+    theta = torch.full((graph.shape[2] - 1,), math.log(5), requires_grad=True)
 
     def step(number: int, generator: torch.Generator) -> None:
         drawn = hard_concrete(theta, generator)[None, graph.receiver_of[:-1]]
@@ -40,6 +52,5 @@ def subnetwork_probing(job: Job, *, penalty: float = 2.0, steps: int = 300, pair
         open_share = torch.sigmoid(theta + 2 / 3 * math.log(11)).mean()
         ((drawn * gates.grad.to(drawn)).sum() + penalty * open_share).backward()
 
-    train(job, "Learning gates", torch.optim.Adam([theta], LEARNING_RATE), steps, step)
-    ranking = induced_ranking(job, theta.detach().numpy())
-    return replace(ranking, circuit=ranking.top(int((ranking.scores > 0).sum())))
+    yield from train(bench, state, torch.optim.Adam([theta], LEARNING_RATE), steps, seed, step)
+    state["theta"] = theta

@@ -1,11 +1,11 @@
-"""What the mask-learning methods share: a stream of small batches, the loss, and a loop that can resume."""
+"""What the mask-learning methods share: a stream of small batches, the loss, and a loop that can resume.
+
+All of it is work for a `Bench`, and travels to servers.
+"""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,67 +16,48 @@ from ..engine.batch import Batch
 from ..engine.patch import patch
 from ..engine.plan import Plan
 from ..errors import InputError
-from ..evaluation.result import has_behaviour
-from ..plugin.experiment import task_list
-from ..progress import progress
 from ..tasks.metrics import KL
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
     from jaxtyping import Float, Int
 
-    from ..engine.record import Run
-    from ..plugin.experiment import Experiment
+    from ..engine.bench import Bench, State
     from ..tasks.encoding import Example
-    from ..tasks.task import Task
-    from .job import Job
 
     Forward = Callable[["Prepared"], Float[Tensor, "answer d_model"]]
-
-SCALE_PAIRS = 32
-"""Losses are scaled by figures from about this many pairs."""
-UNRELATED_WEIGHT = 0.25
-"""Recovering all of an unrelated task costs this share of the empty circuit's KL."""
+    Loss = Callable[["Prepared", Tensor], Float[Tensor, "pair"]]
 
 
-@dataclass
 class Prepared:
     """A batch with what no mask changes."""
 
-    batch: Batch
-    ablated: Run
-    model_logits: Float[Tensor, "answer vocab"]
-    model_metric: Float[Tensor, "pair"]
-    empty_metric: Float[Tensor, "pair"]
-    empty_kl: Float[Tensor, "pair"]
-
-    @property
-    def nbytes(self) -> int:
-        run = self.ablated
+    def __init__(self, bench: Bench, examples: list[Example]) -> None:
+        self.batch = batch = Batch(examples, bench.net.device)
+        with torch.no_grad():
+            self.ablated = run = bench.ablated(batch)
+            model, empty = bench.net.logits(torch.cat([bench.clean_residual(batch, run), run.inputs[-1]])).chunk(2)
+            self.model_logits = model.clone()
+            self.model_metric, self.empty_metric = (batch.score(bench.metric, each, model) for each in (model, empty))
+        bench.refuse_non_finite(batch, (self.model_metric + self.empty_metric).isfinite())
         held = {id(x): x.nbytes for x in (*run.heads, *run.mlps, *run.qkv, *run.inputs, self.model_logits)}
-        return sum(held.values())
+        self.nbytes = sum(held.values())
 
 
 class Pairs:
     """A task's pairs in fixed random groups. Groups are prepared when first used, and kept while there is room."""
 
-    def __init__(self, experiment: Experiment, size: int, seed: int) -> None:
-        self.experiment, self.seed = experiment, seed
-        examples = random.Random(seed).sample(experiment.examples, len(experiment.examples))
+    def __init__(self, bench: Bench, size: int, seed: int) -> None:
+        bench.need_gradients()
+        self.bench, self.seed = bench, seed
+        examples = random.Random(seed).sample(bench.examples, len(bench.examples))
         self.groups = [examples[start : start + size] for start in range(0, len(examples), size)]
-        self.batcher = experiment.batcher()
+        self.batcher = bench.batcher()
         self.kept: dict[tuple[int, ...], Prepared] = {}
         self.room = self.batcher.budget
-        experiment.means()
 
-        rows = []
-        for group in self.groups[: -(-SCALE_PAIRS // size)]:
-            for _, values in self.batcher.map(group, lambda part: self._figures(self._prepare(part)), self._release):
-                rows.append(values)
-        model, empty, empty_kl = torch.cat(rows, 1).double().cpu().numpy()
-        self.has_behaviour = has_behaviour(experiment.metric.name, model, empty)
-        self.gap, self.empty_kl = float((model - empty).mean()), float(empty_kl.mean())
-
-    def backward(self, step: int, forward: Forward, loss: Callable[[Prepared, Tensor], Tensor]) -> float:
+    def backward(self, step: int, forward: Forward, loss: Loss) -> float:
         """Add the gradients of this step's group. `loss` maps logits to a value for each pair."""
         epoch, index = divmod(step, len(self.groups))
         # A rotation changes the order each epoch, without a shuffle of a list that may be long.
@@ -86,8 +67,8 @@ class Pairs:
         def work(examples: list[Example]) -> Tensor:
             prepared = self._prepare(examples)
             with torch.enable_grad():
-                values = loss(prepared, self.experiment.net.logits(forward(prepared)))
-                self.experiment.refuse_non_finite(prepared.batch, values.isfinite())
+                values = loss(prepared, self.bench.net.logits(forward(prepared)))
+                self.bench.refuse_non_finite(prepared.batch, values.isfinite())
                 (values.sum() / len(group)).backward()
             return values.detach().sum()
 
@@ -96,24 +77,13 @@ class Pairs:
     def _release(self) -> None:
         self.kept.clear()
         self.room = 0
-        self.experiment.net.buffers.clear()
-
-    def _figures(self, prepared: Prepared) -> Tensor:
-        return torch.stack([prepared.model_metric, prepared.empty_metric, prepared.empty_kl])
+        self.bench.net.buffers.clear()
 
     def _prepare(self, examples: list[Example]) -> Prepared:
         key = tuple(map(id, examples))
         if key in self.kept:
             return self.kept[key]
-        experiment, net = self.experiment, self.experiment.net
-        batch = Batch(examples, net.device)
-        with torch.no_grad():
-            ablated = experiment.ablated(batch)
-            residuals = torch.cat([experiment.clean_residual(batch, ablated), ablated.inputs[-1]])
-            model, empty = net.logits(residuals).chunk(2)
-            figures = [(experiment.metric, model), (experiment.metric, empty), (KL, empty)]
-            prepared = Prepared(batch, ablated, model.clone(), *(batch.score(*each, model) for each in figures))
-        experiment.refuse_non_finite(batch, self._figures(prepared).isfinite().all(0))
+        prepared = Prepared(self.bench, examples)
         if prepared.nbytes <= self.room:
             self.kept[key], self.room = prepared, self.room - prepared.nbytes
         return prepared
@@ -124,17 +94,14 @@ def divergence(prepared: Prepared, logits: Tensor) -> Float[Tensor, "pair"]:
 
 
 class EdgeMasks:
-    """Runs the task, and any unrelated ones, under soft masks on edges."""
+    """Runs the task under soft masks on edges, and the bench's other tasks in turn.
 
-    def __init__(self, job: Job, size: int, unrelated: Sequence[Task] | None) -> None:
-        experiment = job.experiment
-        self.net, graph = experiment.net, experiment.graph
-        self.others = [Pairs(experiment.sibling(task), size, job.seed) for task in task_list(unrelated)]
-        for other in self.others:
-            if not other.has_behaviour:
-                raise InputError(f"The model lacks the behaviour of {other.experiment.task.name}. Leave that task out.")
-        self.pairs = Pairs(experiment, size, job.seed)
-        self.graph = graph
+    Each of those costs its `penalty` times the square of what the masks recover of its metric.
+    """
+
+    def __init__(self, bench: Bench, size: int, seed: int, penalties: list[float]) -> None:
+        self.net, self.graph, self.penalties = bench.net, bench.graph, penalties
+        self.pairs, *self.others = (Pairs(each, size, seed) for each in (bench, *bench.others))
 
     def restrict(self, edges: Int[np.ndarray, "n"]) -> None:
         """From now on, masks have one value for each of these edges. All others are off."""
@@ -142,10 +109,10 @@ class EdgeMasks:
         places[edges] = np.arange(1, len(edges) + 1)
         numbers = self.graph.expand(places) * self.net.spec["valid"]
         self.cells = torch.from_numpy(numbers).to(self.net.device)
-        kinds = {pairs.experiment.ablation == "corrupted" for pairs in (self.pairs, *self.others)}
+        kinds = {pairs.bench.real for pairs in (self.pairs, *self.others)}
         self.plans = {real: Plan(self.net, numbers > 0, real) for real in kinds}
 
-    def backward(self, step: int, mask: Tensor, loss: Callable[[Prepared, Tensor], Tensor]) -> tuple[Tensor, float]:
+    def backward(self, step: int, mask: Tensor, loss: Loss) -> tuple[Tensor, float]:
         """The gradient of the loss with respect to `mask`, and the loss."""
         leaf = mask.detach().to(self.net.device, self.net.dtype).requires_grad_()
 
@@ -159,8 +126,8 @@ class EdgeMasks:
             other = self.others[which]
 
             def recovered(prepared: Prepared, logits: Tensor) -> Tensor:
-                values = prepared.batch.score(other.experiment.metric, logits, prepared.model_logits)
-                return UNRELATED_WEIGHT * self.pairs.empty_kl * ((values - prepared.empty_metric) / other.gap).square()
+                values = prepared.batch.score(other.bench.metric, logits, prepared.model_logits)
+                return self.penalties[which] * (values - prepared.empty_metric).square()
 
             total += other.backward(turn, forward, recovered)
         assert leaf.grad is not None
@@ -168,39 +135,35 @@ class EdgeMasks:
 
 
 def train(
-    job: Job,
-    label: str,
+    bench: Bench,
+    state: State,
     optimizer: torch.optim.Optimizer,
     steps: int,
+    seed: int,
     step: Callable[[int, torch.Generator], None],
-) -> None:
+) -> Iterator[None]:
     """Call `step`, which sets the gradients, then update. Each step's randomness depends on its number alone."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    start = 0
-
-    def state(done: int) -> dict[str, np.ndarray]:
-        values = {f"{index} weight": weight.detach() for index, weight in enumerate(weights)}
-        values |= {f"{i} {name}": x for i, w in enumerate(weights) for name, x in optimizer.state[w].items()}
-        return {"done": np.array(done), **{name: x.numpy() for name, x in values.items()}}
-
-    if stored := job.checkpoint.load("masks"):
-        start = int(stored.pop("done"))
-        for key, value in stored.items():
-            index, name = key.split()
-            if name == "weight":
-                weights[int(index)].data = torch.from_numpy(value)
-            else:
-                optimizer.state[weights[int(index)]][name] = torch.from_numpy(value)
-    with progress(label, steps, start) as advance, torch.enable_grad():
-        for number in range(start, steps):
-            optimizer.zero_grad()
-            seed = int(np.random.SeedSequence([job.seed, number]).generate_state(1)[0])
-            step(number, torch.Generator().manual_seed(seed))
-            if not all(weight.grad is None or weight.grad.isfinite().all() for weight in weights):
-                raise InputError(f"The masks' gradient is not finite at step {number}. Load the model in float32.")
-            optimizer.step()
-            job.checkpoint.save("masks", partial(state, number + 1))
-            advance(1)
+    for key, value in state.items():
+        index, _, name = key.partition(" ")
+        if name == "weight":
+            weights[int(index)].data = torch.tensor(value)
+        elif name:
+            optimizer.state[weights[int(index)]][name] = torch.tensor(value)
+    for number in range(int(state.get("steps", 0)), steps):
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            step(
+                number, torch.Generator().manual_seed(int(np.random.SeedSequence([seed, number]).generate_state(1)[0]))
+            )
+        if not all(weight.grad is None or weight.grad.isfinite().all() for weight in weights):
+            raise InputError(f"The masks' gradient is not finite at step {number}. Load the model in float32.")
+        optimizer.step()
+        for place, weight in enumerate(weights):
+            state.update({f"{place} {name}": x for name, x in {"weight": weight, **optimizer.state[weight]}.items()})
+        state["steps"] = number + 1
+        bench.advance(1)
+        yield None
 
 
 def hard_concrete(log_alpha: Tensor, generator: torch.Generator) -> Tensor:

@@ -21,7 +21,7 @@ DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float1
 
 
 @contextmanager
-def _loading(what: str, name: str) -> Iterator[None]:
+def loading(what: str, name: str) -> Iterator[None]:
     if not Path(name).is_dir() and (name.startswith((".", "/")) or name.count("/") > 1 or Path(name).exists()):
         raise InputError(f"There is no model folder {name}. Give a folder that holds config.json, or a hub id.")
     bars = logging.is_progress_bar_enabled()
@@ -48,14 +48,19 @@ def _adapter_base(name: str, revision: str | None) -> str | None:
     return path and json.loads(Path(path).read_bytes())["base_model_name_or_path"]
 
 
+def refuse_adapter(name: str, revision: str | None) -> None:
+    if _adapter_base(name, revision):
+        raise InputError(f"{name} is a PEFT adapter, which cannot run remotely. Load it here, or name a whole model.")
+
+
 def load_config(name: str, revision: str | None = None) -> Any:
-    with _loading("model", name):
+    with loading("model", name):
         base = _adapter_base(name, revision)
         return AutoConfig.from_pretrained(base or name, revision=None if base else revision, trust_remote_code=False)
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
-    with _loading("tokenizer of", name):
+    with loading("tokenizer of", name):
         base = _adapter_base(name, revision)
         if base and not _has_file(name, "tokenizer_config.json", revision):
             name, revision = base, None
@@ -79,7 +84,7 @@ def has_weights(name: str) -> bool:
 
 def weightless(config: Any) -> Any:
     """The model's modules and shapes, on the meta device."""
-    with _loading("model", config.name_or_path), torch.device("meta"):
+    with loading("model", config.name_or_path), torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
@@ -106,7 +111,7 @@ def weight_bytes(config: Any, dtype: Any) -> int:
 
 def load_weights(name: str, revision: str | None, device: Any, dtype: Any, vocab_size: int) -> Any:
     device_map, dtype = placement(device, dtype)
-    with _loading("model", name):
+    with loading("model", name):
         base = _adapter_base(name, revision)
         model, report = AutoModelForCausalLM.from_pretrained(
             base or name,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,17 +19,19 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..engine.ablation import record_prompts
+from ..engine.batch import unscored
 from ..engine.record import Run, final_residual, rebuild
 from ..errors import InputError, UnfitCacheError
 from ..files import PathLike, as_path, atomic, is_local, make_folder, open_to_seek, write_text
 from ..graph.storage import check_format, header, reading
 from ..tasks.encoding import distinct_prompts
-from .budget import recorded_width
+from .budget import recorded_width, token_bytes
 from .experiment import Experiment
 
 if TYPE_CHECKING:
     from ..engine.ablation import Means
     from ..engine.batch import Batch
+    from ..engine.bench import Bench, State
     from ..engine.network import Network
     from ..tasks.task import Task
     from .model import Model
@@ -113,8 +115,8 @@ def record_activations(model: Model, task: Task, folder: PathLike, **settings: A
     """Run the task's clean and corrupted prompts once, and write every sender's output to `folder`."""
     experiment = Experiment(model, task, **settings)
     folder = make_folder(folder)
-    tokens = sum(map(len, distinct_prompts(experiment.examples)))
-    size = tokens * recorded_width(experiment.config) * model.module.dtype.itemsize
+    prompts = [list(prompt) for prompt in distinct_prompts(experiment.examples)]
+    size = sum(map(len, prompts)) * recorded_width(experiment.config) * model.itemsize
     if is_local(folder) and size > (free := shutil.disk_usage(folder).free):
         raise InputError(
             f"The activations take {decimal(size)}, and {folder} has {decimal(free)} free. Make room, or work "
@@ -123,38 +125,44 @@ def record_activations(model: Model, task: Task, folder: PathLike, **settings: A
     names = ["input", *(f"{kind}{layer}" for layer in range(model.graph.n_layers) for kind in "am")]
     shards: dict[str, dict[str, Any]] = {}
     columns: dict[str, str] = {}
-    done: set[str] = set()
+    provenance = experiment.provenance()
+    experiment.examples = [unscored(ids, ids, [len(ids) - 1]) for ids in prompts]  # Each stands in for a pair.
 
-    def write_new(examples: list[Any]) -> None:
-        prompts = {key: list(prompt) for prompt in distinct_prompts(examples) if (key := _key(prompt)) not in done}
-        if not prompts:
-            return
-        batch, outputs = record_prompts(experiment.net, list(prompts.values()))
-        columns.update({name: str(x.dtype).removeprefix("torch.") for name, x in zip(names, outputs, strict=True)})
-        arrays = [output.cpu().view(torch.uint8).numpy() for output in outputs]
-        rows = batch.spread(torch.arange(batch.n_rows)).numpy()
+    def write(piece: tuple[list[int], np.ndarray, list[np.ndarray], list[str]]) -> None:
+        indices, rows, arrays, dtypes = piece
+        columns.update(zip(names, dtypes, strict=True))
         cells = (
-            (prompt, [array[mine[: len(prompt)]] for array in arrays])
-            for prompt, mine in zip(prompts.values(), rows, strict=True)
+            (prompts[index], [array[mine[: len(prompts[index])]] for array in arrays])
+            for index, mine in zip(indices, rows, strict=True)
         )
         seed = _seed(experiment.identity["weights"], columns)
         # Named by content, so that a second writer in this folder cannot replace a shard with another.
-        name = xxhash.xxh3_64_hexdigest(" ".join(prompts).encode(), seed) + ".parquet"
+        name = xxhash.xxh3_64_hexdigest(" ".join(_key(prompts[index]) for index in indices).encode(), seed) + ".parquet"
         shards[name] = _write_shard(folder / name, names, cells, seed)
-        done.update(prompts)
 
     with experiment:
-        for _ in experiment.map("Recording activations", write_new):
-            pass
+        per_token = token_bytes(model.graph, experiment.config, gradients=False)
+        experiment.run("Recording activations", _record, {}, receive=write, per_token=per_token, ablates=False)
     try:
         replaced = set(Activations(folder).shards) - set(shards)
     except UnfitCacheError:
         replaced = set()
-    index = {**header("activations", model.graph, experiment.provenance()), "columns": columns, "shards": shards}
+    index = {**header("activations", model.graph, provenance), "columns": columns, "shards": shards}
     write_text(folder / INDEX, json.dumps(index))
     for shard in replaced:
         (folder / Path(shard).name).unlink(missing_ok=True)
     return Activations(folder)
+
+
+def _record(bench: Bench, state: State) -> Iterator[Any]:
+    """Work that yields a batch's indices, the rows of each prompt, each sender's rows as bytes, and their types."""
+    for indices, (batch, outputs) in bench.map(
+        state, lambda some: record_prompts(bench.net, [x["clean"] for x in some])
+    ):
+        bench.advance(len(indices))
+        arrays = [output.cpu().view(torch.uint8).numpy() for output in outputs]
+        dtypes = [str(output.dtype).removeprefix("torch.") for output in outputs]
+        yield indices, batch.spread(torch.arange(batch.n_rows)).numpy(), arrays, dtypes
 
 
 def _write_shard(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..engine.ablation import record_prompts
+from ..engine.ablation import record_prompts, zeros
 from ..errors import InputError
 from ..tasks.task import Task
 from .experiment import Experiment, check_graph
@@ -90,7 +90,8 @@ def _of_task(experiment: Experiment) -> Baseline:
         outputs = _recorded(model, [example["corrupted"] or [] for example in examples])
     else:
         with experiment:
-            means = experiment.means() or []
+            net = experiment.host.net
+            means = [torch.as_tensor(mean, device=net.device) for mean in experiment.means() or zeros(net, 1)]
         positions = torch.cat([torch.arange(length) for length in lengths]).clamp(max=len(means[0]) - 1)
         outputs = [mean[positions] for mean in means]
     width = max(lengths)

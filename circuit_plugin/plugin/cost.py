@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..engine.batching import default_budget
 from ..engine.matmul import MAX_PACKED_BYTES, linear
-from .budget import default_budget, recorded_width, token_bytes
+from .budget import recorded_width, token_bytes
 
 if TYPE_CHECKING:
     from ..graph import Graph
@@ -40,8 +41,10 @@ def estimate(module: Any, graph: Graph, lengths: list[int], paired: bool, device
     weights = module.num_parameters() * itemsize
     packed = weights if device.type == "cpu" and itemsize == 4 and weights <= MAX_PACKED_BYTES else 0
     per_token = token_bytes(graph, config)
-    batch = max(max(lengths, default=0) * per_token, min(tokens * per_token, default_budget(device, per_token)))
     cache = tokens * (1 + paired) * recorded_width(config) * itemsize
+    if device.type == "meta":  # A server's speed and room are its own.
+        return Cost(len(graph.nodes), len(graph), tokens, weights, weights, cache, {}, "a server")
+    batch = max(max(lengths, default=0) * per_token, min(tokens * per_token, default_budget(device, per_token)))
     embeddings = {module.get_input_embeddings().weight, module.get_output_embeddings().weight}
     per_pass = 2 * (module.num_parameters() - sum(weight.numel() for weight in embeddings)) / _rate(device, itemsize)
     seconds = {name: passes * tokens * per_pass for name, passes in PASSES.items()}

@@ -1,37 +1,38 @@
-"""A model bound to a task: the tokenised pairs, the graph, the ablation, and batches that fit in memory."""
+"""A model bound to a task: the tokenised pairs, the graph, the ablation, and a place to run work."""
 
 from __future__ import annotations
 
 import copy
 import json
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
 import xxhash
-from torch import Tensor
 
-from ..engine.ablation import ablated_run, sum_by_position, zeros
-from ..engine.batch import Batch
-from ..engine.record import Run, record
+from ..engine.ablation import add_up
+from ..engine.bench import as_arrays
 from ..errors import InputError, NotFiniteError, listing, whole_number
 from ..progress import progress
-from ..tasks.encoding import Example, encode_usable
-from ..tasks.metrics import find_metric
+from ..tasks.encoding import encode_usable
+from ..tasks.metrics import Metric, find_metric
 from ..tasks.task import Task
-from .budget import Batcher, default_budget, pair_bytes, token_bytes
+from .budget import token_bytes
+from .resume import SavedStates
 
 if TYPE_CHECKING:
-    from ..engine.ablation import Means
+    from ..engine.bench import State, Work
+    from ..files import PathLike
     from ..graph import Graph
     from ..tasks.metrics import MetricFunction
     from .activations import Activations
     from .model import Model
 
-T = TypeVar("T")
+DECIDING = ("examples", "metric", "graph", "ablation", "means")
+"""The parts of a setup that decide a result."""
 
 
 def check_inputs(model: Model | None, task: Task) -> None:
@@ -51,7 +52,7 @@ def task_list(tasks: Task | Sequence[Task] | None) -> list[Task]:
 
 
 class Experiment:
-    """Checks every input when it is made. Inside `with experiment:`, `net` is the engine's hold on the model."""
+    """Checks every input when it is made. Work is run inside `with experiment:`."""
 
     def __init__(
         self,
@@ -64,6 +65,7 @@ class Experiment:
         batch_size: int | None = None,
         memory: float | None = None,
         activations: Activations | None = None,
+        resume: PathLike | None = None,
     ) -> None:
         check_inputs(model, task)
         if memory is not None and not (isinstance(memory, int | float) and memory > 0):
@@ -79,17 +81,20 @@ class Experiment:
         if activations is not None:
             if not hasattr(activations, "corrupted_run"):
                 raise InputError(f"activations is {activations!r}. Give Activations(folder).")
+            if model.remote:
+                raise InputError("A server runs prompts faster than their activations could be sent. Leave them out.")
             activations.check(self)
-        self._means: Means | None = None
+        self.saved = None if resume is None else SavedStates(resume)
+        self._means: list[np.ndarray] | None = None
 
     def sibling(self, task: Task) -> Experiment:
-        """Another task on the same model, graph and `net` and, unless it names or needs another, ablation."""
+        """Another task on the same model, graph and host and, unless it names or needs another, ablation."""
         if self.graph.positions:
             raise InputError("Positions do not carry over to other tasks. Leave out positions or unrelated.")
         # With None, the task itself chooses: corrupted if it has such prompts, and otherwise mean.
         ablation = getattr(task, "ablation", None) or (None if self.ablation == "corrupted" else self.ablation)
         other = Experiment(self.model, task, None, ablation, self.graph.granularity, None, self.batch_size, self.memory)
-        other.net = self.net
+        other.host, other.saved = self.host, self.saved
         return other
 
     def sample(self, count: int, seed: int) -> Experiment:
@@ -100,59 +105,87 @@ class Experiment:
         return smaller
 
     def __enter__(self) -> Experiment:
-        self.net = self.model.engine(self.identity["weights"]).__enter__()
+        self.host = self.model.host(self.identity["weights"]).__enter__()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.net.__exit__()
-        del self.net
+    def __exit__(self, kind: object, *error: object) -> None:
+        self.host.__exit__()
+        del self.host
+        if kind is None and self.saved is not None:
+            self.saved.clear()
 
-    def batcher(self, per_token: int | None = None) -> Batcher:
-        """`per_token` is the work's memory for each token; the default is attribution's."""
-        per_token = per_token or token_bytes(self.graph, self.config)
-        budget = default_budget(self.net.device, per_token) if self.memory is None else self.memory * 1e9
-        return Batcher(budget, lambda example: pair_bytes(example, per_token, self.config), self.batch_size)
+    def setup(self, metric: Metric | None = None, per_token: int | None = None, ablates: bool = True) -> dict[str, Any]:
+        """All that a `Bench` needs. `per_token` is the work's memory for each token; the default is attribution's."""
+        return {
+            "name": self.task.name,
+            "examples": self.examples,
+            "metric": metric or self.metric,
+            "graph": self.graph.portable(),
+            "ablation": self.ablation,
+            "means": self.means() if ablates else None,
+            "others": [],
+            "cache": self.activations,
+            "per_token": per_token or token_bytes(self.graph, self.config),
+            "per_answer": 24 * self.config.get_text_config().vocab_size,
+            "memory": self.memory,
+            "batch_size": self.batch_size,
+            "share": 1.0,
+            "stretch": None,
+        }
 
-    def batches(
-        self, label: str, work: Callable[[Batch], T], per_token: int | None = None
-    ) -> Iterator[tuple[list[int], T]]:
-        """Do `work` on every pair, with a progress bar. Yields each batch's indices and result."""
-        self.means()
-        yield from self.map(label, lambda examples: work(Batch(examples, self.net.device)), per_token)
+    def run(
+        self,
+        label: str,
+        work: Work,
+        arguments: dict[str, Any],
+        *,
+        total: int | None = None,
+        others: Sequence[Experiment] = (),
+        receive: Callable[[Any], None] | None = None,
+        **settings: Any,
+    ) -> State:
+        """Run work to its end, here or on the model's server, with a progress bar. Gives its final state.
 
-    def map(
-        self, label: str, work: Callable[[list[Example]], T], per_token: int | None = None
-    ) -> Iterator[tuple[list[int], T]]:
-        with progress(label, len(self.examples)) as advance:
-            for indices, result in self.batcher(per_token).map(self.examples, work, self.net.buffers.clear):
-                advance(len(indices))
-                yield indices, result
+        `total` is the progress that it will report, by default one for each pair. `receive` is given what it yields;
+        such work cannot be resumed from disk. `settings` are for `setup`.
+        """
+        setup = self.setup(**settings) | {"others": [other.setup() for other in others]}
+        saved = None if receive else self.saved
+        deciding = [[each[key] for key in DECIDING] for each in (setup, *setup["others"])]
+        path = saved and saved.path(self.identity["weights"], label, arguments, deciding)
+        state = saved.load(path) if saved and path else {}
+        if state.pop("finished", False):
+            return state
+        done = int(state.pop("done", 0))
+        with progress(label, len(self.examples) if total is None else total, done) as show:
 
-    def means(self) -> Means | None:
-        """What every sender outputs under this ablation, unless that is the corrupted prompts' run."""
-        if self.ablation == "zero":
-            return zeros(self.net, 1)
-        if self.ablation != "corrupted" and self._means is None:
-            self._means = self._average()
+            def advance(amount: int) -> None:
+                nonlocal done
+                done += amount
+                show(amount)
+
+            try:
+                for pieces in self.host.run(setup, (work, arguments), state, advance):
+                    for piece in pieces if receive else ():
+                        receive(piece)  # type: ignore[misc]
+                    if saved and path:
+                        saved.save(path, {**state, "done": done}, now=self.model.remote)
+            except NotFiniteError as error:
+                raise _in_words(error, [self, *others]) from None
+        if saved and path:
+            saved.save(path, {**state, "finished": True}, now=True)
+        return as_arrays(state)
+
+    def means(self) -> list[np.ndarray] | None:
+        """What every sender outputs under a mean ablation."""
+        if self.ablation in ("mean", "position-mean") and self._means is None:
+            state = self.run("Averaging activations", add_up, {}, ablates=False)
+            sums = [state[str(index)] for index in range(1 + 2 * self.graph.n_layers)]
+            lengths = np.array([len(example["clean"]) for example in self.examples])
+            counts = (np.arange(len(sums[0]))[:, None] < lengths).sum(1, keepdims=True).astype(sums[0].dtype)
+            whole = self.ablation == "mean"
+            self._means = [total.sum(0, keepdims=True) / counts.sum() if whole else total / counts for total in sums]
         return self._means
-
-    def _average(self) -> Means:
-        lengths = torch.tensor([len(example["clean"]) for example in self.examples], device=self.net.device)
-        sums = zeros(self.net, int(lengths.max()))
-
-        def add(examples: list[Example]) -> Means:
-            prompts = [example["clean"] for example in examples]
-            if self.activations is not None:
-                return self.activations.sum_by_position(self.net, prompts)
-            return sum_by_position(self.net, prompts)
-
-        for _, part in self.map("Averaging activations", add):
-            for total, more in zip(sums, part, strict=True):
-                total[: len(more)] += more
-        if self.ablation == "mean":
-            return [total.sum(0, keepdim=True) / lengths.sum() for total in sums]
-        counts = (torch.arange(len(sums[0]), device=lengths.device)[:, None] < lengths).sum(1, keepdim=True)
-        return [total / counts for total in sums]
 
     def check_edges(self, graph: Graph) -> None:
         """Refuse a circuit or ranking that is for another model, or for other positions."""
@@ -161,28 +194,6 @@ class Experiment:
             raise InputError(
                 f"These edges have the positions {listing(graph.spans, 30)}, and {self.task.name} has "
                 f"{listing(self.graph.spans, 30) or 'none'}. Use prompts of the same shape."
-            )
-
-    def ablated(self, batch: Batch) -> Run:
-        if self.activations is not None and self.ablation == "corrupted":
-            return self.activations.corrupted_run(self.net, batch)
-        return ablated_run(self.net, batch, self.means())
-
-    def clean_residual(self, batch: Batch, ablated: Run) -> Tensor:
-        """The untouched model's final residual at the answer rows."""
-        with torch.no_grad():
-            if self.activations is not None:
-                return self.activations.clean_residual(self.net, batch)
-            return record(self.net, batch, ablated.prefixes(batch)).inputs[-1]
-
-    def refuse_non_finite(self, batch: Batch, finite: Tensor) -> None:
-        """`finite` has a flag for each pair of the batch."""
-        if not finite.all():
-            rows = [example["row"] for example, ok in zip(batch.examples, finite.tolist(), strict=True) if not ok]
-            first = next(pair for pair in self.task if pair.row == rows[0])
-            raise NotFiniteError(
-                f"Row {listing(rows)} of {self.task.name} gave a value that is not finite ({str(first.clean)[:80]!r}). "
-                "Load the model in float32 or bfloat16, and check its weights and the metric."
             )
 
     def provenance(self) -> dict[str, Any]:
@@ -212,3 +223,12 @@ class Experiment:
         for example in self.examples:
             digest.update(json.dumps([value for key, value in example.items() if key != "row"]).encode())
         return digest.hexdigest()
+
+
+def _in_words(error: NotFiniteError, experiments: list[Experiment]) -> NotFiniteError:
+    name, rows = error.args
+    first = next(pair for each in experiments if each.task.name == name for pair in each.task if pair.row == rows[0])
+    return NotFiniteError(
+        f"Row {listing(rows)} of {name} gave a value that is not finite ({str(first.clean)[:80]!r}). "
+        "Load the model in float32 or bfloat16, and check its weights and the metric."
+    )

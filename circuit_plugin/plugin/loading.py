@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from nnsight import Envoy, TransformersModel
 
-from ..engine.selfcheck import self_check
+from ..engine.selfcheck import NOT_FINITE
 from ..errors import InputError, choose
 from ..models.architecture import FAMILIES, Architecture, candidates
-from ..models.loading import load_tokenizer, load_weights, weights_digest, without_peft_wrapper
+from ..models.loading import load_tokenizer, load_weights, without_peft_wrapper
+from ..remote.server import Server
 from .model import Model
 
 
@@ -24,6 +27,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     architecture: Architecture | None = None,
+    remote: bool | str | Server = False,
     **unknown: object,
 ) -> Model:
     """Load a causal language model, and check on a few tokens that its graph is what the engine assumes.
@@ -36,6 +40,7 @@ def load(
         device: A torch device, or "auto" to spread the model. The default is any accelerator, else the CPU.
         dtype: The default is float32 on a CPU, and the checkpoint's own type elsewhere.
         architecture: Where the modules are, for a family that is not built in.
+        remote: Run on an NDIF server, with no weights here: True, its address, or a `Server`.
     """
     for option in unknown:
         choose("option", option, list(load.__kwdefaults__ or ()))
@@ -46,14 +51,25 @@ def load(
         if revision is not None and os.path.isdir(name):  # noqa: PTH112
             raise InputError(f"{name} is a folder, so it has no revision {revision!r}. Leave the revision out.")
         tokenizer = load_tokenizer(name, revision) if tokenizer is None else tokenizer
+        if remote is not False:
+            if (device, dtype) != (None, None):
+                raise InputError("A server chooses its own devices and type. Leave out device and dtype.")
+            from .remote import RemoteModel, weightless_wrapper
+
+            kind = partial(RemoteModel, server=Server.of(remote))
+            return _checked(
+                kind, weightless_wrapper(name, revision, tokenizer), tokenizer, name, revision, architecture
+            )
         module = load_weights(name, revision, device, dtype, len(tokenizer))
     else:
-        if (revision, device, dtype) != (None, None, None):
-            raise InputError("A loaded model is used as it is. Leave out revision, device and dtype.")
+        if (revision, device, dtype, remote) != (None, None, None, False) or getattr(source, "remote", None) is True:
+            raise InputError(
+                "A loaded model is used as it is, here. Give a name, or leave out revision, device, dtype and remote."
+            )
         module, tokenizer = _unwrap(source, tokenizer)
         name = module.name_or_path or type(module).__name__
     module = without_peft_wrapper(module)
-    return _checked(_wrap(module, tokenizer), tokenizer, name, revision, architecture)
+    return _checked(Model, _wrap(module, tokenizer), tokenizer, name, revision, architecture)
 
 
 def _unwrap(source: Any, tokenizer: Any) -> tuple[Any, Any]:
@@ -82,7 +98,9 @@ def _wrap(module: Any, tokenizer: Any) -> Any:
     return TransformersModel(module, task="text-generation", tokenizer=copy.deepcopy(tokenizer), **where)
 
 
-def _checked(traced: Any, tokenizer: Any, name: str, revision: str | None, given: Architecture | None) -> Model:
+def _checked(
+    kind: Callable[..., Model], traced: Any, tokenizer: Any, name: str, revision: str | None, given: Architecture | None
+) -> Model:
     module = traced._module
     layouts = [given] if given else candidates(module)
     expected = given or FAMILIES.get(module.config.model_type)
@@ -94,17 +112,13 @@ def _checked(traced: Any, tokenizer: Any, name: str, revision: str | None, given
     ordinary = [token for token in range(size) if token not in special]
     tokens = ordinary[len(ordinary) // 100 :][:: max(1, len(ordinary) // 200)][:8]
     for layout in layouts:
-        try:
-            model = Model(traced, tokenizer, layout, name, revision)
-            with model.engine(weights_digest(module)) as net:
-                fault = self_check(net, tokens)
-        except (InputError, MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # A wrong layout can break the model's own code in any way.
-            fault = f"driving it raised {type(error).__name__}: {str(error).strip()[:200]}"
+        model = kind(traced, tokenizer, layout, name, revision)
+        fault = model.self_check(tokens)
         if fault is None:
             return model
         faults.append(fault)
+    if faults[:1] == [NOT_FINITE]:
+        raise InputError(f"{name} is refused: {NOT_FINITE}. Its training may have diverged. In float16, try float32.")
     raise InputError(
         f"{name} ({type(module).__name__}) is refused: {faults[0] if faults else 'no known layout fits it'}. "
         "If each of its blocks adds attention and an MLP to the residual stream, each after a norm, describe "

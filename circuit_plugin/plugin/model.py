@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..engine.network import Network
+from ..engine.selfcheck import fault_of
 from ..errors import InputError, choose
 from ..models.loading import tokenizer_digest, weights_digest
 from .baseline import Baseline, record_baseline
 from .handles import Node, Receiver
+from .hosts import Here
 from .wiring import Wiring
 
 if TYPE_CHECKING:
@@ -62,6 +64,28 @@ class Model:
         """First thing in a trace: let every edge but the circuit's carry this run."""
         Wiring.current(self).cut(circuit, baseline)
 
+    @property
+    def remote(self) -> bool:
+        return False
+
+    @property
+    def gradients(self) -> bool:
+        """False on a server's sandboxed path, where only forward passes work."""
+        return True
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one weight."""
+        return self.module.dtype.itemsize
+
+    def self_check(self, tokens: list[int]) -> str | None:
+        """What is wrong with the engine's view of this model, or None."""
+        return fault_of(self.engine(weights_digest(self.module)), tokens)
+
+    def host(self, weights: str) -> Any:
+        """Where work on this model runs, given the digest of its `weights`."""
+        return Here(self.engine(weights))
+
     def engine(self, weights: str | None = None) -> Network:
         """The engine's hold on this model, to be used in a `with` block.
 
@@ -78,12 +102,15 @@ class Model:
 
     def identity(self) -> dict[str, Any]:
         """What a result records about the model. The weights are hashed afresh: they may have been trained."""
+        return self._identity(str(self.module.dtype).removeprefix("torch."), weights_digest(self.module))
+
+    def _identity(self, dtype: str, weights: str) -> dict[str, Any]:
         return {
             "name": self.name,
             "revision": self.revision,
             "type": self.module.config.model_type,
-            "dtype": str(self.module.dtype).removeprefix("torch."),
-            "weights": weights_digest(self.module),
+            "dtype": dtype,
+            "weights": weights,
             "tokenizer": self._tokenizer_digest,
         }
 

@@ -59,5 +59,5 @@ def project(circuits, saved, monkeypatch):
 
     count(loading, "load_weights", "loads")
     count(Network, "trace", "forward passes")
-    count(Experiment, "map", None)
+    count(Experiment, "run", None)
     return made

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import circuit_plugin as cp
+from circuit_plugin.audit.checkpoints import step_of
 
 import planted
 import servers
@@ -61,7 +62,7 @@ def test_a_named_baseline_judges_all_but_earlier_steps_of_its_own_series(project
     lineup(project, "lost", "weak", "seed-0")
     project.put("lost", "ablated")
     project.write('[checks]\nbaseline = "step-3"', checkpoints=["training/*"])
-    assert list(project.statuses(1).values()) == ["behaviour lost", "not learned yet", "before baseline", "baseline"]
+    assert list(project.statuses(1).values()) == ["not learned yet", "before baseline", "baseline", "behaviour lost"]
 
 
 def test_a_deleted_or_overwritten_baseline_still_counts(project):
@@ -74,6 +75,70 @@ def test_a_deleted_or_overwritten_baseline_still_counts(project):
     assert history("state", "status") == [("gone", "baseline"), ("current", "different circuit")]
     project.put("seed-0", "latest")
     assert project.statuses() == {"latest": "baseline"} and not project.counts
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"edges": 5},
+        {"methods": ["eap-ig"]},
+        {"seed": 1},
+        {"checkpoints": ["./training/latest/"]},
+        {"more": '[checks]\nbaseline = "latest"'},
+    ],
+)
+def test_a_loss_still_shows_after_the_audit_file_changes_until_the_baseline_is_forgotten(project, circuits, change):
+    project.write(checkpoints=["training/latest"])
+    project.put("seed-0", "latest")
+    project.run()
+    project.put("lost", "latest")
+    project.write(**{"checkpoints": ["training/latest"]} | change)
+    assert project.statuses(1) == {"latest": "behaviour lost"}
+    assert circuits("forget audit.toml")[1] == "Forgot 1 findings.\n"
+    assert project.statuses() == {"latest": "not learned yet"}
+
+
+def test_a_roll_back_is_judged_against_what_came_between(project):
+    project.write(checkpoints=["training/latest"])
+    for kind, code, status in [("weak", 0, "baseline"), ("seed-0", 0, "new baseline"), ("weak", 1, "behaviour lost")]:
+        project.put(kind, "latest")
+        assert project.statuses(code) == {"latest": status}
+
+
+def test_latest_comes_after_the_steps_and_a_copy_does_not_replace_a_deleted_baseline(project):
+    lineup(project, "seed-0", "lost")
+    project.put("seed-0", "best")
+    project.write(checkpoints=["training/*"])
+    assert project.statuses(1) == {"step-1": "baseline", "step-2": "behaviour lost", "best": "stable"}
+    shutil.rmtree("training/step-1")
+    assert project.statuses(1) == {"step-2": "behaviour lost", "best": "stable"}
+
+
+def test_a_larger_gap_with_a_worse_metric_is_no_new_baseline(project):
+    lineup(project, "seed-0")
+    model = planted.model(0)
+    model.module.lm_head.weight.data *= 1.5
+    model.module.lm_head.weight.data[5, 64:] = 5 * model.module.transformer.wpe.weight.data[0, 64:].sign()
+    planted.save(model, "training/step-2")
+    project.write(tasks='[{source = "pairs.csv", metric = "log_prob"}]')
+    before, after = project.run(1).values()
+    assert after["gap"] > 1.25 * before["gap"] and after["status"] == "behaviour lost"
+
+
+def test_an_alert_waits_for_earlier_checkpoints_and_one_that_diverged_is_told_of(project):
+    lineup(project, "seed-0", "moved", "moved")
+    model, calls = planted.model(0), []
+    model.module.lm_head.weight.data.fill_(float("nan"))
+    planted.save(model, "training/step-4")
+    with servers.serving(lambda _, body: (calls.append(json.loads(body)), (200, b"", {}))[1]) as url:
+        project.write(f'[checks]\nwebhook = "{url}"')
+        audit = cp.Audit.read("audit.toml")
+        for step in (1, 3):
+            (finding,) = audit.partition(f"training_step-{step}", "pairs").drift()
+        assert finding.failed and not calls
+        project.run(2)
+    assert [(x["checkpoint"][-1], x["status"]) for x in calls] == [("2", "different circuit"), ("4", "not audited")]
+    assert "diverged" in calls[1]["text"]
 
 
 def test_a_late_checkpoint_updates_its_neighbours(project):
@@ -176,6 +241,20 @@ def test_mistakes_in_an_audit_file_are_named_before_any_work(project, circuits, 
     project.write(**change)
     code, _, err = circuits("audit audit.toml")
     assert code == 2 and message in err and not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("label", "step"),
+    [
+        ("gpt2-step-100", 100),
+        ("org/m@step1000-tokens4B", 1000),
+        ("run7/0042", 42),
+        ("org/pythia-70m", None),
+        ("gpt2", None),
+    ],
+)
+def test_a_checkpoints_step(label, step):
+    assert step_of(label) == step
 
 
 def test_spacing_keeps_the_first_step_of_each_doubling(project):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import circuit_plugin as cp
-from circuit_plugin.audit import partition, store
+from circuit_plugin.audit import partition
+from circuit_plugin.files import code_version
 
 import planted
 
@@ -42,8 +42,8 @@ def test_results_equal_the_script(project, activations):
 def test_discovery_and_evaluation_read_the_cache_instead_of_running_the_prompts(project, monkeypatch, ablation):
     expected = script("eap", 2, ablation=ablation)
     project.write(checkpoints=ONE, tasks=f'[{{source = "pairs.csv", ablation = "{ablation}"}}]', edges=6)
-    for name in ("record", "sum_by_position", *["ablated_run"] * (ablation == "corrupted")):
-        monkeypatch.setattr(f"circuit_plugin.plugin.experiment.{name}", None)
+    for name in ("bench.record", "ablation.sum_by_position", *["bench.ablated_run"] * (ablation == "corrupted")):
+        monkeypatch.setattr(f"circuit_plugin.engine.{name}", None)
     assert project.run()["step-2"]["metric"] == pytest.approx(expected.metric, abs=1e-4)
 
 
@@ -87,11 +87,21 @@ def test_new_code_redoes_the_steps_that_run_it(project, monkeypatch):
     project.run()
 
     def changed(*packages):
-        return store.code_version(*packages) + "new" * ("methods" in packages)
+        return code_version(*packages) + "new" * ("methods" in packages)
 
     monkeypatch.setattr(partition, "code_version", changed)
     project.run()
     assert project.work == {"Attributing": 1, "Evaluating": 1}
+
+
+def test_the_oldest_caches_give_way_to_the_limit_and_one_that_cannot_fit_is_not_made(project, circuits):
+    each = json.loads(circuits("audit audit.toml --dry-run --json")[1])["cache_bytes"] / 2e9
+    project.write(cache_gigabytes=1.5 * each)
+    project.run()
+    assert [x.cache("test").is_whole() for x in cp.Audit.read("audit.toml").partitions()] == [False, True]
+    project.write(cache_gigabytes=0.9 * each, seed=1)
+    project.run()
+    assert "Recording activations" not in project.work
 
 
 def test_edited_pairs_are_noticed_and_a_file_saved_another_way_is_not(project):
@@ -113,7 +123,7 @@ def test_a_changed_tokenizer_is_noticed(project):
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained("training/step-2")
     assert project.run()["step-2"]["provenance"]["model"]["tokenizer"] != before
-    assert project.work == {"Attributing": 1, "Evaluating": 1}
+    assert project.work == {"Attributing": 1, "Evaluating": 2}  # Also with the circuit of its earlier self.
 
 
 def test_renaming_reuses_and_overwriting_redoes_even_with_the_old_size_and_time(project):
@@ -121,7 +131,7 @@ def test_renaming_reuses_and_overwriting_redoes_even_with_the_old_size_and_time(
     before = project.run()
     Path("training/step-10").rename("training/z-latest")
     assert project.run()["z-latest"]["kl"] == before["step-10"]["kl"] and not project.counts
-    assert pq.read_table("runs/history.parquet")["checkpoint"].to_pylist() == ["training_step-2", "training_z-latest"]
+    assert pq.read_table("runs/history.parquet")["state"].to_pylist() == ["current", "gone", "current"]
 
     weights = Path("training/z-latest/model.safetensors")
     stamp = weights.stat()
@@ -135,8 +145,7 @@ def test_weights_that_change_during_a_step_give_no_result(project, monkeypatch):
     chosen = cp.Ranking.chosen
 
     def overwrite(ranking, edges):
-        shutil.copy(project.saved / "lost/model.safetensors", "training/new")
-        Path("training/new").replace("training/step-2/model.safetensors")
+        Path("training/step-2/model.safetensors").write_bytes(b"A copy has just begun.")
         return chosen(ranking, edges)
 
     monkeypatch.setattr(cp.Ranking, "chosen", overwrite)
@@ -175,7 +184,11 @@ def test_a_damaged_cache_is_rebuilt_and_never_used(project, damage):
 def test_any_damaged_file_is_made_again(project):
     expected = project.run()
     files = [path for path in Path("runs").rglob("*") if path.is_file() and path.stat().st_size]
-    kinds = {(*path.parts[1:3], path.suffix): path for path in files if "contents" not in path.parts}
+    kinds = {
+        (*path.parts[1:3], path.suffix, "_store" in path.parts or path.name): path
+        for path in files
+        if "contents" not in path.parts
+    }
     assert len(kinds) > 12
     for path in kinds.values():
         truncate(path)

@@ -11,6 +11,7 @@ import circuit_plugin as cp
 from circuit_plugin.engine.batch import Batch
 from circuit_plugin.engine.patch import patch
 from circuit_plugin.engine.plan import Plan
+from circuit_plugin.engine.record import record
 from circuit_plugin.plugin.experiment import Experiment
 
 import slow
@@ -23,11 +24,11 @@ every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_full_and_empty_circuits_give_the_plain_logits(family):
     model, task = tiny.model(family), tiny.task()
     with Experiment(model, task) as experiment, torch.no_grad():
-        net = experiment.net
+        net = experiment.host.net
         batch = Batch(experiment.examples, net.device)
         ones = torch.tensor(model.graph.valid)[None].float()
         plan = Plan(net, model.graph.valid, real=False)
-        found = [net.logits(patch(net, batch, experiment.ablated(batch), plan, mask)) for mask in (ones, 0 * ones)]
+        found = [net.logits(patch(net, batch, record(net, batch), plan, mask)) for mask in (ones, 0 * ones)]
     for logits, side in zip(found, ("clean", "corrupted"), strict=True):
         expected = torch.stack([slow.plain_logits(model, getattr(pair, side)) for pair in task])
         assert_allclose(logits, expected, atol=2e-5)
@@ -112,9 +113,9 @@ def test_soft_masks_have_the_gradients_of_the_slow_patcher(family):
     weights, direction = rng.random(len(graph)), rng.uniform(-0.5, 0.5, len(graph))
     mask = torch.tensor(graph.expand(weights), requires_grad=True)
     with Experiment(model, task) as experiment, torch.enable_grad():
-        net = experiment.net
+        net = experiment.host.net
         batch = Batch(experiment.examples, net.device)
-        logits = net.logits(patch(net, batch, experiment.ablated(batch), Plan(net, graph.valid, True), mask))
+        logits = net.logits(patch(net, batch, record(net, batch), Plan(net, graph.valid, True), mask))
         batch.score(experiment.metric, logits, logits).mean().backward()
 
     def at(step):

@@ -65,7 +65,7 @@ def test_the_smallest_circuit_is_the_planted_one():
 
 def test_unrelated_tasks_are_penalised_and_reported(monkeypatch):
     # The two tasks are alike here, so the penalty has to outweigh the task itself to show.
-    monkeypatch.setattr("circuit_plugin.methods.training.UNRELATED_WEIGHT", 30)
+    monkeypatch.setattr("circuit_plugin.methods.scales.UNRELATED_WEIGHT", 30)
     model, (task, other) = tiny.model(), (tiny.task(8, seed, metric="kl") for seed in (0, 1))
     found = [cp.discover(model, task, edges=40, effort=0.3, unrelated=against).circuit for against in ([], [other])]
     plain, specific = cp.evaluate(model, task, found, unrelated=[other])

@@ -19,7 +19,7 @@ edges = 6
 """
 # Each audit is forked from a process that has done its imports, so that kills land in the work.
 PROGRAM = """
-import os, sys, pipelines.cli, circuit_plugin.methods.checkpoint as progress
+import os, sys, pipelines.cli, circuit_plugin.plugin.resume as progress
 progress.SECONDS_BETWEEN_SAVES = 0.02
 sys.stdout = sys.stderr = open(os.devnull, "w")
 sys.argv = ["circuits", "audit", path]

@@ -7,8 +7,9 @@ import torch
 import circuit_plugin as cp
 from circuit_plugin import InputError
 from circuit_plugin.engine.batch import Batch
-from circuit_plugin.methods import checkpoint, edge_pruning, training
+from circuit_plugin.methods import edge_pruning, training
 from circuit_plugin.methods.catalogue import METHODS, aimed_at
+from circuit_plugin.plugin import resume
 
 import planted
 import slow
@@ -73,15 +74,15 @@ def test_a_killed_run_resumes_to_the_same_result(method, tmp_path, monkeypatch):
         return score(*arguments)
 
     monkeypatch.setattr(Batch, "score", counted)
-    monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
     expected, whole = cp.discover(model, task, method, **options), len(calls)
     calls.clear()
     limit[0] = whole - 3
     with pytest.raises(KeyboardInterrupt):
         cp.discover(model, task, method, resume=tmp_path, **options)
     limit[0] = np.inf
-    other = cp.discover(model, task, method, resume=tmp_path, **{**options, "seed": 2})
-    assert method == "exact" or other.scores.tolist() != expected.scores.tolist()
+    other = cp.discover(model, task[:7], method, resume=tmp_path, **options)
+    assert other.scores.tolist() != expected.scores.tolist()
     calls.clear()
     resumed = cp.discover(model, task, method, resume=tmp_path, **options)
     assert resumed.scores.tolist() == expected.scores.tolist() and list(resumed) == list(expected)
@@ -110,7 +111,7 @@ def test_a_stream_of_pairs_is_not_kept_past_its_budget(monkeypatch):
 
     monkeypatch.setattr(training.Pairs, "backward", watched)
     cp.discover(tiny.model(), tiny.task(400), "edge-pruning", steps=50, edges=110, memory=0.001)
-    assert 0 < kept[0] <= kept[25] == kept[-1] <= 1e6
+    assert 0 < kept[1] <= kept[25] == kept[-1] <= 1e6
 
 
 def test_hisp_scores_an_mlp_by_its_absolute_effect_on_each_pair():

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import circuit_plugin as cp
 from circuit_plugin import InputError
-from circuit_plugin.plugin.budget import Batcher
+from circuit_plugin.engine.batching import Batcher
 
 import slow
 import tiny
@@ -83,7 +83,7 @@ def test_the_cache_stands_in_for_the_models_runs(tmp_path, family, monkeypatch):
         )
     circuit = tiny.random_circuit(model.graph, 0.6, 0)
     expected = cp.evaluate(model, task[2:], circuit)
-    for module in ("engine.ablation", "plugin.experiment"):
+    for module in ("engine.ablation", "engine.bench"):
         monkeypatch.setattr(f"circuit_plugin.{module}.record", None)
     found = cp.evaluate(model, task[2:], circuit, activations=cp.Activations(tmp_path))
     assert_allclose([found.pair_kl, found.pair_model_metric], [expected.pair_kl, expected.pair_model_metric], atol=1e-5)

@@ -1,0 +1,105 @@
+"""Where work on a task's pairs is done, in this process or on a server.
+
+A piece of *work* is a generator function, `work(bench, state, **arguments)`. It keeps its progress and its result in
+`state`, a dictionary of arrays, tensors and numbers, and yields whenever that is whole. So it can be stopped at any
+yield and called again with the same state: after a kill, or in the next request to a server. Tensors then come back as
+numpy arrays. What it yields, unless None, is handed to its caller at once, for results too large to keep.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, NotFiniteError
+from .ablation import ablated_run, zeros
+from .batch import Batch
+from .batching import Batcher, default_budget
+from .record import record
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import TypeVar
+
+    from ..graph.tables import EdgeTables
+    from ..tasks.encoding import Example
+    from ..tasks.metrics import Metric
+    from .network import Network
+    from .record import Run
+
+    T = TypeVar("T")
+    State = dict[str, Any]
+    Work = Callable[..., Iterator[Any]]
+
+NO_GRADIENTS = (
+    "This server runs requests in its sandbox, which has no gradients. acdc, exact and evaluation work there, as they "
+    "need only forward passes. Other methods need a key that the server trusts, or a local model."
+)
+
+
+class Bench:
+    """`setup` comes from `Experiment.setup`. `advance` is told of progress, in the work's own units."""
+
+    def __init__(self, net: Network, setup: dict[str, Any], advance: Callable[[int], None]) -> None:
+        self.net, self.advance, self.setup = net, advance, setup
+        self.examples: list[Example] = setup["examples"]
+        self.metric: Metric = setup["metric"]
+        self.graph: EdgeTables = setup["graph"]
+        self.cache = setup["cache"]
+        self.real = setup["ablation"] == "corrupted"
+        """Whether the ablated run is a run of the model."""
+        self.stretch: int | None = setup["stretch"]
+        """At most how many edges a search may test between yields. None where it need not stop."""
+        self.means = zeros(net, 1) if setup["ablation"] == "zero" else setup["means"]
+        self.others = [Bench(net, other, advance) for other in setup["others"]]
+
+    def need_gradients(self) -> None:
+        if not self.net.gradients:
+            raise InputError(NO_GRADIENTS)
+
+    def batcher(self) -> Batcher:
+        per_token, per_answer, memory = self.setup["per_token"], self.setup["per_answer"], self.setup["memory"]
+        budget = default_budget(self.net.device, per_token) if memory is None else memory * 1e9
+
+        def cost(example: Example) -> int:
+            return len(example["clean"]) * per_token + len(example["positions"]) * per_answer
+
+        return Batcher(budget * self.setup["share"], cost, self.setup["batch_size"])
+
+    def map(self, state: State, work: Callable[[list[Example]], T]) -> Iterator[tuple[list[int], T]]:
+        """Do `work` on the pairs that `state` has not counted yet. Yields each batch's indices and result."""
+        done = int(state.get("pairs", 0))
+        for indices, result in self.batcher().map(self.examples, work, self.net.buffers.clear, done):
+            state["pairs"] = done = done + len(indices)
+            yield indices, result
+
+    def batches(self, state: State, work: Callable[[Batch], T]) -> Iterator[tuple[list[int], T]]:
+        """As `map`, for work on a `Batch` whose progress is counted in pairs."""
+        for indices, result in self.map(state, lambda examples: work(Batch(examples, self.net.device))):
+            self.advance(len(indices))
+            yield indices, result
+
+    def ablated(self, batch: Batch) -> Run:
+        if self.cache is not None and self.real:
+            return self.cache.corrupted_run(self.net, batch)
+        return ablated_run(self.net, batch, self.means)
+
+    def clean_residual(self, batch: Batch, ablated: Run) -> Tensor:
+        """The untouched model's final residual at the answer rows."""
+        with torch.no_grad():
+            if self.cache is not None:
+                return self.cache.clean_residual(self.net, batch)
+            return record(self.net, batch, ablated.prefixes(batch)).inputs[-1]
+
+    def refuse_non_finite(self, batch: Batch, finite: Tensor) -> None:
+        """`finite` has a flag for each pair of the batch. The experiment puts the error into words."""
+        if not finite.all():
+            rows = [example["row"] for example, ok in zip(batch.examples, finite.tolist(), strict=True) if not ok]
+            raise NotFiniteError(self.setup["name"], rows)
+
+
+def as_arrays(state: State) -> State:
+    """The state as it is stored or sent."""
+    return {name: x.detach().cpu().numpy() if isinstance(x, Tensor) else x for name, x in state.items()}

@@ -1,0 +1,47 @@
+"""A block whose weights cannot be read, driven only by calling its modules.
+
+In NDIF's sandbox our code holds a weightless copy of the model: a call crosses to the real module, but a weight that
+is read is empty memory, with no error. Probing the weights out would copy much of the model for each request.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from .layer import Layer
+from .probes import magnifier
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+
+class CalledLayer(Layer):
+    """All its methods run inside a trace. Those that only attribution needs have no meaning here."""
+
+    def _read_projections(self, like: Tensor) -> list[int]:
+        return [projection(like[:1, :1]).shape[-1] for projection in self.projections]
+
+    def _arrange(self, like: Tensor) -> None:
+        self.out_bias = self.out(like.new_zeros(1, 1, self.n_heads * self.d_head))[0, 0]
+
+    def _qkv(self, normed: Tensor) -> list[Tensor]:
+        return [self.local(projection(normed[None])[0]) for projection in self.projections]
+
+    def _out(self, heads: Tensor) -> Tensor:
+        return self.out(heads[None])[0]
+
+    def project_each(
+        self, x: Float[Tensor, "unit token d_model"], units: list[int]
+    ) -> Float[Tensor, "token unit d_head"]:
+        every = self.project(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+        return every[range(len(units)), :, units].transpose(0, 1)
+
+    def sending(self, delta: Float[Tensor, "head token d_head"], heads: list[int]) -> tuple[Tensor, None]:
+        alone = delta.new_zeros(*delta.shape[:2], self.n_heads, self.d_head)
+        alone[range(len(heads)), :, heads] = delta
+        # Each row is brought to one large size, at which neither the bias nor an overflow spoils it.
+        scale = magnifier(self.dtype) / delta.abs().amax(-1, keepdim=True).clamp(min=1e-20)
+        outputs = self._out(self.local(alone.flatten(2) * scale).flatten(0, 1)).unflatten(0, delta.shape[:2])
+        return self._into_residual(self.summable(outputs) - self.summable(self.out_bias)) / scale, None

@@ -1,0 +1,32 @@
+"""Work in this process. `remote.client.Client` has the same methods, for a server."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..engine.bench import Bench
+
+if TYPE_CHECKING:
+    from ..engine.bench import State, Work
+    from ..engine.network import Network
+
+
+class Here:
+    def __init__(self, net: Network) -> None:
+        self.net = net
+
+    def __enter__(self) -> Here:
+        self.net.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.net.__exit__()
+
+    def run(
+        self, setup: dict[str, Any], call: tuple[Work, State], state: State, advance: Callable[[int], None]
+    ) -> Iterator[list[Any]]:
+        """Carry `state` to the work's end. Whenever it is whole, yield the pieces that came since the last time."""
+        work, arguments = call
+        for piece in work(Bench(self.net, setup, advance), state, **arguments):
+            yield [] if piece is None else [piece]

@@ -1,0 +1,97 @@
+"""A model whose weights are on an NDIF server. The client holds its config, its tokenizer and its shapes."""
+
+from __future__ import annotations
+
+import copy
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+from nnsight import TransformersModel
+from nnsight.modeling.huggingface import _ID_CACHE
+
+from ..engine.serve import greet
+from ..errors import InputError
+from ..models.loading import load_config, loading, refuse_adapter
+from ..remote.client import Client
+from .model import Model
+
+if TYPE_CHECKING:
+    from ..engine.network import Network
+    from ..models import Architecture
+    from ..remote.server import Server
+
+
+def weightless_wrapper(name: str, revision: str | None, tokenizer: Any) -> Any:
+    """nnsight's model on the meta device, with the key by which servers know it."""
+    load_config(name, revision)
+    refuse_adapter(name, revision)
+    if Path(name).is_dir():
+        _ID_CACHE[name] = name  # nnsight would ask the hub for its id.
+    with loading("model", name):
+        model = TransformersModel(name, task="text-generation", revision=revision, tokenizer=copy.deepcopy(tokenizer))
+        model.to_model_key()
+    return model
+
+
+class RemoteModel(Model):
+    def __init__(
+        self, nnsight: Any, tokenizer: Any, architecture: Architecture, name: str, revision: str | None, server: Server
+    ) -> None:
+        super().__init__(nnsight, tokenizer, architecture, name, revision)
+        self.client = Client(nnsight, server)
+        self.client.spec = self.spec
+
+    @property
+    def remote(self) -> bool:
+        return True
+
+    @property
+    def gradients(self) -> bool:
+        return self.client.facts["gradients"]
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if "16" in self.client.facts["dtype"] else 4
+
+    def self_check(self, tokens: list[int]) -> str | None:
+        self.client.facts = self.client.ask(greet, lambda: (self.spec, tokens))
+        return self.client.facts["fault"]
+
+    def host(self, weights: str) -> Client:
+        return self.client
+
+    def identity(self) -> dict[str, Any]:
+        facts = self.client.facts
+        weights = xxhash.xxh3_128_hexdigest(repr((self.name, self.revision, facts["weights"])).encode())
+        return self._identity(facts["dtype"], weights) | {"remote": True}
+
+    def __reduce__(self) -> Any:
+        """Named in a trace, it travels as nnsight's own model: without the client, and without its key."""
+        return itemgetter(0), ([self.nnsight],)
+
+    # Left to itself, nnsight would download the weights for these.
+
+    def trace(self, *inputs: Any, **options: Any) -> Any:
+        return self.nnsight.trace(*inputs, **self._there(options))
+
+    def session(self, **options: Any) -> Any:
+        return self.nnsight.session(**self._there(options))
+
+    def generate(self, *inputs: Any, **options: Any) -> Any:
+        raise self._local_only()
+
+    def engine(self, weights: str | None = None) -> Network:
+        raise self._local_only()
+
+    node = receiver = baseline = apply_circuit = knock_out = generate  # type: ignore[assignment]
+
+    def _there(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options if "remote" in options or "backend" in options else {**options, "backend": self.client.backend()}
+
+    def _local_only(self) -> InputError:
+        return InputError(
+            f"{self.name} is remote, and this needs its weights here. Remotely, use discover, evaluate, check, "
+            "record_activations, or nnsight's own modules in model.trace."
+        )

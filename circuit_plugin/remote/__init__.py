@@ -1,0 +1,1 @@
+"""Running the engine on an NDIF server, through nnsight, with no weights on the client."""
