@@ -53,7 +53,7 @@ def mask_step() -> Figures:
 
 def streaming() -> Figures:
     """Peak memory after 60 steps of Edge Pruning on 1,000 pairs, then on 100,000."""
-    model, figures = cp.load(GPT2), {}
+    model, figures = cp.load(GPT2), Figures()
     for size in (1000, 100_000):
         task = cp.load_task("ioi", size=size)
         work = partial(cp.discover, model, task, "edge-pruning", edges=len(model.graph), steps=60)

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from ..tasks.task import Task
     from .job import Job
 
-STEPS, PAIRS_PER_STEP, PRIOR_PAIRS, PRIOR_WEIGHT = 380, 4, 128, 0.4
+STEPS, PAIRS_PER_STEP, PRIOR_PAIRS, PRIOR_WEIGHT = 340, 4, 128, 0.4
 PRIOR_FLOOR = 0.03
 """This share of the prior is spread evenly. Otherwise rounding would decide among edges that it scores near zero."""
 # As multiples of the size that is asked for.
@@ -54,7 +54,7 @@ TEMPERATURE = 2.0
 CAUTION = 0.6
 """Leaving out edges whose effects cancel fits the training pairs and no others. So at large budgets an edge is
 also credited with this share of its gradient's size, whatever its sign."""
-DRAFTS, DRAFT_SPACING, DRAFT_PAIRS = 8, 0.04, 64
+DRAFTS, DRAFT_SPACING, DRAFT_PAIRS = 6, 0.05, 64
 """The scores are kept at this many moments, this share of the run apart, up to its end."""
 GOLDEN = (math.sqrt(5) - 1) / 2
 
