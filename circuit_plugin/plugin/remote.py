@@ -32,7 +32,12 @@ def weightless_wrapper(name: str, revision: str | None, tokenizer: Any) -> Any:
     with loading("model", name):
         model = TransformersModel(name, task="text-generation", revision=revision, tokenizer=copy.deepcopy(tokenizer))
         model.to_model_key()
+    vars(model)["dispatch"] = _refuse_download  # Every way of running it here goes through this.
     return model
+
+
+def _refuse_download(*_: object, **__: object) -> None:
+    raise InputError("This would download a remote model's weights. Run it in model.trace, or load it without remote=.")
 
 
 class RemoteModel(Model):
@@ -71,8 +76,6 @@ class RemoteModel(Model):
         """Named in a trace, it travels as nnsight's own model: without the client, and without its key."""
         return itemgetter(0), ([self.nnsight],)
 
-    # Left to itself, nnsight would download the weights for these.
-
     def trace(self, *inputs: Any, **options: Any) -> Any:
         return self.nnsight.trace(*inputs, **self._there(options))
 
@@ -88,7 +91,8 @@ class RemoteModel(Model):
     node = receiver = baseline = apply_circuit = knock_out = generate  # type: ignore[assignment]
 
     def _there(self, options: dict[str, Any]) -> dict[str, Any]:
-        return options if "remote" in options or "backend" in options else {**options, "backend": self.client.backend()}
+        ours = options.get("remote", True) is True and "backend" not in options
+        return {**options, "backend": self.client.backend()} if ours else options
 
     def _local_only(self) -> InputError:
         return InputError(

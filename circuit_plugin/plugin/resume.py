@@ -5,9 +5,12 @@ from __future__ import annotations
 import time
 from io import BytesIO
 from pathlib import Path
+from pickle import PicklingError
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 from zipfile import BadZipFile
 
+import cloudpickle
 import numpy as np
 import xxhash
 
@@ -15,7 +18,7 @@ from ..engine.bench import as_arrays
 from ..files import PathLike, atomic, code_version, make_folder
 from ..graph.storage import FORMAT_VERSION
 from ..graph.tables import EdgeTables
-from ..tasks.metrics import Metric
+from ..tasks.metrics import METRICS, Metric
 
 if TYPE_CHECKING:
     from ..engine.bench import State
@@ -64,5 +67,15 @@ def _feed(digest: Any, value: Any) -> None:
     elif isinstance(value, list | tuple) and value and not isinstance(value[0], int):
         for part in (len(value), *value):
             _feed(digest, part)
+    elif isinstance(value, Metric):
+        digest.update(value.code().encode() + (b"" if value in METRICS.values() else _closure(value.function)))
     else:
-        digest.update((value.code() if isinstance(value, Metric) else repr(value)).encode() + b"\0")
+        digest.update(repr(value).encode() + b"\0")
+
+
+def _closure(function: Any) -> bytes:
+    """What a user's function holds besides its code. If that cannot be told, no other run will match."""
+    try:
+        return cloudpickle.dumps(function)
+    except (TypeError, PicklingError):
+        return uuid4().bytes

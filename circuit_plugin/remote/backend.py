@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import httpx
@@ -15,7 +16,7 @@ from ..engine.batching import OUT_OF_MEMORY
 from ..errors import InputError
 from .server import Server
 
-CONNECT_SECONDS = 20
+CONNECT_SECONDS, POLL_SECONDS = 20, 0.1
 
 
 class RequestError(InputError):
@@ -29,12 +30,11 @@ class RequestError(InputError):
 class Backend(RemoteBackend):
     def __init__(self, model: Any, server: Server, patience: float) -> None:
         """`patience` is the seconds for which a running request may be silent."""
-        host, key = server.host or os.environ.get("NDIF_HOST"), server.key or os.environ.get("NDIF_API_KEY")
-        super().__init__(model.to_model_key(), host and host.rstrip("/"), key, model._remoteable_get_env())
+        super().__init__(model.to_model_key(), server.host, server.key, model._remoteable_get_env())
         self.server, self.patience = server, patience
         self.api_key: str = self.api_key.strip()
         self.verbose = self.display.enabled = False
-        self.received = 0
+        self.received, self.upload_seconds = 0, 0.0
 
     def request(self, request: Any, tracer: Any) -> Any:
         blob = self._serialize(tracer)
@@ -43,7 +43,7 @@ class Backend(RemoteBackend):
         except (RemoteError, OSError, ValueError, websocket.WebSocketException, httpx.HTTPError) as error:
             kind, text = self._explain(error)
         # Raised out here, with no chain: a server that dislikes a key repeats it in its answer.
-        raise RequestError(kind, text.replace(self.api_key, "<key>") if self.api_key else text)
+        raise RequestError(kind, text)
 
     def finalize(self, content: bytes) -> Any:
         self.received += len(content)
@@ -54,24 +54,48 @@ class Backend(RemoteBackend):
             raise RequestError("refused", "The API key has characters that no key has. Copy it again.")
         header = {"ndif-api-key": self.api_key} if self.api_key else None
         connection = websocket.create_connection(f"{self.ws_host}/subscribe", CONNECT_SECONDS, header=header)
+        sender = ThreadPoolExecutor(1)
         try:
             request.session_id = json.loads(connection.recv())["session_id"]
-            self.send(request, blob)
-            connection.settimeout(self.server.queue)
-            while message := connection.recv():
-                response = self.parse(message)
-                result = self.handle(response)
+            # The server drops a socket that does not answer its pings, so this thread listens during the upload.
+            return self._listen(connection, sender.submit(self.send, request, blob))
+        finally:
+            sender.shutdown(wait=False)
+            connection.shutdown()
+
+    def _listen(self, connection: Any, upload: Future[Any]) -> Any:
+        """Pings keep a socket's own timeout from ever expiring, so the deadline is kept here."""
+        heard, allowed = time.monotonic(), self.server.queue
+        connection.settimeout(POLL_SECONDS)
+        while time.monotonic() - heard < allowed:
+            if not upload.done():
+                heard = time.monotonic()
+            elif error := upload.exception():
+                raise error
+            try:
+                kind, content = connection.recv_data(control_frame=True)
+            except websocket.WebSocketTimeoutException:
+                continue
+            if kind == websocket.ABNF.OPCODE_CLOSE:
+                raise ConnectionError("it closed the connection")
+            if kind in (websocket.ABNF.OPCODE_TEXT, websocket.ABNF.OPCODE_BINARY):
+                response = self.parse(content if kind == websocket.ABNF.OPCODE_BINARY else content.decode())
+                result, heard = self.handle(response), time.monotonic()
                 if response.status == Status.COMPLETED:
                     return result
                 if response.status != Status.LOG:
-                    connection.settimeout(self.patience if response.status == Status.RUNNING else self.server.queue)
-            raise ConnectionError("it closed the connection")
-        finally:
-            connection.shutdown()
+                    allowed = self.patience if response.status == Status.RUNNING else self.server.queue
+        raise websocket.WebSocketTimeoutException
+
+    def send(self, request: Any, blob: bytes) -> Any:
+        start = time.monotonic()
+        result = super().send(request, blob)
+        self.upload_seconds = time.monotonic() - start
+        return result
 
     def _explain(self, error: Exception) -> tuple[str, str]:
         """NDIF reports every failure as text, so its kind is read from NDIF's own wording."""
-        text = str(error).strip()
+        text = (str(error).replace(self.api_key, "<key>") if self.api_key else str(error)).strip()
         last = text.splitlines()[-1] if text else type(error).__name__
         status = getattr(getattr(error.__cause__, "response", error), "status_code", None)
         if status in (401, 403) or "API key" in text:
@@ -83,7 +107,7 @@ class Backend(RemoteBackend):
             return "refused", f"{self.host} refused the request, with HTTP {status}: {last[:300]}"
         if not isinstance(error, RemoteError) or error.__cause__ is not None:
             return "lost", f"{self.host} cannot be reached ({last[:200]})"
-        if text.startswith(("Could not deploy", "Error provisioning model", "Error starting model")):
+        if text.startswith("Could not deploy"):
             return "refused", f"The model is not deployed on {self.host}. Choose one that is. It said: {text}"
         if any(words in text for words in (*OUT_OF_MEMORY, "MemoryError")):
             return "memory", f"{self.host} ran out of memory"

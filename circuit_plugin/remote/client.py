@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
 MOST_HALVINGS = 8
-STRETCH = {True: 256, False: 16}
+STRETCH = {True: 64, False: 16}
 """The edges that a search tests between chances to stop, with gradients and in the far slower sandbox."""
 ON_SERVERS = {"torch", "numpy", "transformers", "nnsight", *sys.stdlib_module_names}
 
@@ -35,14 +35,20 @@ class Client:
         self.spec: dict[str, Any] = {}
         self.facts: dict[str, Any] = {}
         self.requests = self.bytes_received = 0
-        self._share, self._seconds = 1.0, server.seconds
+        self._share, self._time_share, self._upload_seconds = 1.0, 1.0, 0.0
         nnsight.register("circuit_plugin")
 
     def __enter__(self) -> Client:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._share = 1.0
+        self._share = self._time_share = 1.0
+
+    @property
+    def _seconds(self) -> float:
+        """Requests are longer where their state is slow to send, so that most of the time goes on work."""
+        slow = self._upload_seconds if self._upload_seconds > 1 else 0
+        return max(self.server.seconds, 4 * slow) * self._time_share
 
     def run(
         self, setup: dict[str, Any], call: tuple[Work, State], state: State, advance: Callable[[int], None]
@@ -54,7 +60,7 @@ class Client:
                 nnsight.register(package)
 
         def arguments() -> tuple[Any, ...]:
-            limits = {"share": self._share, "stretch": STRETCH[self.facts["gradients"]]}
+            limits = {"share": self._share, "stretch": max(1, int(STRETCH[self.facts["gradients"]] * self._time_share))}
             limited = {**setup, **limits, "others": [{**other, **limits} for other in setup["others"]]}
             return self.spec, self.facts["weights"], limited, call, state, self._seconds
 
@@ -85,11 +91,13 @@ class Client:
                 pause, losses = min(LONGEST_PAUSE, FIRST_PAUSE * 2**losses), losses + 1
                 log.warning("%s. Trying again in %g s.", text, pause)
                 time.sleep(pause)
-            elif function is not serve or self._share <= 2**-MOST_HALVINGS:
+            elif function is not serve:
+                raise InputError(f"{text} in the model's self-check, on ten tokens. Tell its operator.")
+            elif self._share <= 2**-MOST_HALVINGS:
                 raise InputError(f"{text}, even with the smallest batches. Use shorter prompts, or fewer pairs.")
             else:
                 self._share /= 2
-                self._seconds /= 2 if kind == "time" else 1
+                self._time_share /= 2 if kind == "time" else 1
 
     def backend(self, patience: float | None = None) -> Backend:
         return Backend(self.model, self.server, patience or self.server.queue)
@@ -98,7 +106,7 @@ class Client:
         backend = self.backend(patience)
         self.requests += 1
         reply = _on_server(self.model, backend, function, arguments)
-        self.bytes_received += backend.received
+        self.bytes_received, self._upload_seconds = self.bytes_received + backend.received, backend.upload_seconds
         return reply
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 
 from ..errors import InputError, positive, whole_number
 
@@ -26,10 +27,15 @@ class Server:
             positive(name, getattr(self, name))
         whole_number("retries", self.retries, least=0)
         if self.host is not None and not str(self.host).startswith(("http://", "https://")):
-            raise InputError("The server's address does not start with http:// or https://. Give it in full.")
+            raise InputError(
+                "The server's address, or NDIF_HOST, does not start with http:// or https://. Give it in full."
+            )
 
     @classmethod
     def of(cls, remote: bool | str | Server) -> Server:
         if not isinstance(remote, bool | str | Server):
             raise InputError(f"remote is a {type(remote).__name__}. Give True, an address or a Server.")
-        return remote if isinstance(remote, Server) else cls(remote if isinstance(remote, str) else None)
+        given = remote if isinstance(remote, Server) else cls(remote if isinstance(remote, str) else None)
+        # nnsight reads these only when it is imported.
+        host, key = given.host or os.environ.get("NDIF_HOST"), given.key or os.environ.get("NDIF_API_KEY")
+        return replace(given, host=host.rstrip("/") if host else None, key=key)

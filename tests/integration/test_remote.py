@@ -17,6 +17,7 @@ from circuit_plugin.remote.backend import Backend
 from circuit_plugin.remote.client import Client
 
 import planted
+import saes
 import tiny
 from processes import CIRCUITS, SERVERS, Ndif, Processes, wait_until
 
@@ -192,3 +193,42 @@ def test_the_command_and_an_audit_run_remotely_and_keep_the_key_to_themselves(se
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert key.encode() not in written and not any(key in run.stdout + run.stderr for run in runs)
     assert not (tmp_path / "runs/_store/activations").exists()
+
+
+def test_feature_circuits_equal_their_local_results(serving):
+    ndif, task = serving("gpt2"), tiny.task(4)
+    made = saes.random_saes(["z0", "m0", "r0", "a1"], architecture="jumprelu")
+
+    def attach(**where):
+        return cp.attach_saes(cp.load(ndif.model, **where), made, task, check=False)
+
+    there, here = attach(remote=cp.Server(ndif.url, seconds=1e-6)), attach()
+    rankings = [features.rank(task, steps=3, ablation="mean") for features in (there, here)]
+    assert dict(rankings[0].top(30).effects) == pytest.approx(dict(rankings[1].top(30).effects), abs=1e-4)
+    circuit = rankings[1].top(12)
+    assert there.connect(task, circuit, edges=9).edges == pytest.approx(
+        here.connect(task, circuit, edges=9).edges, abs=1e-4
+    )
+    cards = [features.describe(circuit, task).cards for features in (there, here)]
+    assert [card.promotes for card in cards[0].values()] == [card.promotes for card in cards[1].values()]
+    rows = [{"text": row["clean"], "label": index % 2} for index, row in enumerate(tiny.rows(12))]
+    shifted = [cp.Shift(features, rows[:8]).apply(["m0.f1"], rows[8:]).probe.weight for features in (there, here)]
+    assert_allclose(*shifted, atol=1e-3)
+    with ndif.sandboxed():
+        assert there.evaluate(task, circuit).metric == pytest.approx(here.evaluate(task, circuit).metric, abs=1e-4)
+        with pytest.raises(cp.InputError, match="has no gradients"):
+            there.rank(task)
+
+
+def test_a_large_reply_comes_through_the_object_store_and_nothing_fetches_the_weights(serving, tmp_path):
+    ndif, rng = serving("gpt2"), np.random.default_rng(0)
+    task = cp.load_task([{"clean": " ".join(rng.choice(tiny.NAMES, 200))} for _ in range(120)])
+    remote = cp.load(ndif.model, remote=ndif.url)
+    there, here = (cp.record_activations(x, task, tmp_path / str(x.remote)) for x in (remote, cp.load(ndif.model)))
+    prompt = [0, *remote.tokenizer(task[7].clean).input_ids]
+    assert remote.client.bytes_received > 9e6 and remote.client.requests == 2
+    torch.testing.assert_close(there[prompt], here[prompt], atol=1e-4, rtol=0)
+    for run in (lambda: remote.trace("When", trace=False), remote.nnsight.dispatch, lambda: remote.node("m0")):
+        with pytest.raises(cp.InputError, match="weights"):
+            run()
+    assert remote.module.device.type == "meta"

@@ -22,16 +22,18 @@ KEY = "my-s3cret-key"
 @pytest.fixture
 def answering(monkeypatch, saved):
     """Gives a function that has each request answered with an HTTP status and then these statuses."""
-    script, posts = {}, []
+    script, posts, posted = {}, [], threading.Semaphore(0)
 
     def subscribe(connection):
         connection.send(json.dumps({"session_id": "1"}))
+        posted.acquire(timeout=5)
         for status, text in script["statuses"]:
             connection.send(ResponseModel(id="1", status=status, description=text).model_dump_json())
         list(connection)
 
     def post(path, body):
         posts.append(path)
+        posted.release()
         return script["code"], json.dumps({"id": "1", "status": "RECEIVED", "detail": script["detail"]}).encode(), {}
 
     with serve(subscribe, "127.0.0.1", 0) as sockets, servers.serving(post) as http:
@@ -111,3 +113,12 @@ def test_an_audit_that_is_refused_keeps_the_key_out_of_its_output_and_out_of_dag
 def test_bad_options_are_refused_before_any_request(saved, options, message):
     with pytest.raises(cp.InputError, match=message):
         cp.load(saved / "seed-0", **options)
+
+
+def test_remote_checkpoints_with_one_config_are_not_taken_for_each_other(circuits):
+    for path in Path("training").rglob("*.safetensors"):
+        path.unlink()
+    Path("audit.toml").write_text('checkpoints = ["training/*"]\ntasks = ["pairs.csv"]\nremote = true')
+    assert (
+        len({partition.entry("ranking", "learned").key for partition in cp.Audit.read("audit.toml").partitions()}) == 2
+    )
