@@ -10,6 +10,8 @@ BENCHMARKS = {
     **dict.fromkeys(["methods", "default-method", "unrelated", "spans"], "quality"),
     **dict.fromkeys(["audit", "audit-memory", "sensor", "drift"], "audits"),
     "remote": "remote",
+    **dict.fromkeys(["feature-circuits", "feature-speed", "behaviours"], "features"),
+    "shift": "shift",
 }
 QUICK = ["speed", "growth", "mask-step", "lengths"]
 

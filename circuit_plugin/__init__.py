@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     from .evaluation.result import Result
     from .evaluation.roc import Roc, roc
     from .evaluation.smallest import smallest_circuit
+    from .features.behaviours import find_behaviours
+    from .features.circuit import FeatureCircuit, FeatureRanking
+    from .features.debiased import Debiased
+    from .features.model import FeatureModel, attach_saes
+    from .features.probe import Probe
+    from .features.shift import Shift
+    from .features.texts import load_labelled
+    from .features.training import train_saes
     from .graph import Circuit, Graph, Ranking
     from .graph.published import published_circuit
     from .methods.discover import discover
@@ -37,6 +45,14 @@ _MODULES = {
     "evaluation.result": ["Result"],
     "evaluation.roc": ["Roc", "roc"],
     "evaluation.smallest": ["smallest_circuit"],
+    "features.behaviours": ["find_behaviours"],
+    "features.circuit": ["FeatureCircuit", "FeatureRanking"],
+    "features.debiased": ["Debiased"],
+    "features.model": ["FeatureModel", "attach_saes"],
+    "features.probe": ["Probe"],
+    "features.shift": ["Shift"],
+    "features.texts": ["load_labelled"],
+    "features.training": ["train_saes"],
     "graph.published": ["published_circuit"],
     "graph": ["Circuit", "Graph", "Ranking"],
     "methods.discover": ["discover"],
@@ -56,26 +72,36 @@ __all__ = [
     "Check",
     "Circuit",
     "Comparison",
+    "Debiased",
+    "FeatureCircuit",
+    "FeatureModel",
+    "FeatureRanking",
     "Graph",
     "InputError",
     "Model",
     "Pair",
+    "Probe",
     "Ranking",
     "Result",
     "Roc",
     "Server",
+    "Shift",
     "Task",
+    "attach_saes",
     "check",
     "compare",
     "discover",
     "evaluate",
+    "find_behaviours",
     "load",
+    "load_labelled",
     "load_task",
     "published_circuit",
     "record_activations",
     "resample",
     "roc",
     "smallest_circuit",
+    "train_saes",
 ]
 
 

@@ -1,6 +1,7 @@
 """Paths, local or on any fsspec URL, and writing so that a reader, or a crash, never sees half a file."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -53,6 +54,22 @@ def make_folder(path: PathLike) -> Path:
     except OSError as error:
         raise InputError(f"Cannot make the folder {path}: {error.strerror or error}. Choose another.") from error
     return folder
+
+
+def refuse_without_room(folder: Path, size: int, remedy: str) -> None:
+    if is_local(folder) and size > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"The activations take {size / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB free. {remedy}"
+        )
+
+
+@contextmanager
+def local_copy(folder: Path) -> Iterator[Path]:
+    """A folder's own files on this machine, for libraries that take no URL."""
+    with TemporaryDirectory() as scratch:
+        for name in () if is_local(folder) else sizes(folder):
+            Path(scratch, name).write_bytes((folder / name).read_bytes())
+        yield folder if is_local(folder) else Path(scratch)
 
 
 def open_to_seek(path: PathLike) -> BinaryIO:

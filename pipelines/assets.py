@@ -9,6 +9,7 @@ from typing import Any
 import dagster as dg
 
 from circuit_plugin import Audit, InputError
+from circuit_plugin.audit.features import steps_of
 from circuit_plugin.audit.finding import Finding
 from circuit_plugin.audit.partition import Made, Partition
 from circuit_plugin.audit.prompts import PARTS
@@ -16,6 +17,7 @@ from circuit_plugin.audit.store import digest
 from circuit_plugin.audit.verdict import CHECKS
 from circuit_plugin.audit.webhook import alert_not_audited
 
+from .feature_assets import behaviours, feature_circuit, saes, shift, shift_review
 from .names import POOL, Names
 
 Step = Callable[[Partition, dg.AssetExecutionContext], dg.MaterializeResult]
@@ -95,10 +97,24 @@ PARENTS: dict[Step, list[Step]] = {
     evaluation: [prompts, activations, circuit],
     drift: [circuit, evaluation],
 }
+ON_FEATURES: dict[Step, list[Step]] = {
+    saes: [],
+    feature_circuit: [prompts, saes],
+    shift_review: [saes],
+    shift: [saes, shift_review],
+    behaviours: [saes],
+}
+
+
+def steps(audit: Audit) -> list[Step]:
+    """Those that every audit has, then those that this one's file asks for."""
+    asked = [step for step in ON_FEATURES if step.__name__ in steps_of(audit.settings)]
+    needed = {*asked, *(parent for step in asked for parent in ON_FEATURES[step])}
+    return [*PARENTS, *(step for step in ON_FEATURES if step in needed)]
 
 
 def assets(names: Names) -> Iterator[dg.AssetsDefinition]:
-    for step in PARENTS:
+    for step in steps(names.audit):
         with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):  # for partitioned checks
             yield _asset(names, step)
 
@@ -112,7 +128,7 @@ def _asset(names: Names, step: Step) -> dg.AssetsDefinition:
 
     @dg.asset(
         key=key,
-        deps=[names.asset(parent.__name__) for parent in PARENTS[step]],
+        deps=[names.asset(parent.__name__) for parent in (PARENTS | ON_FEATURES)[step]],
         description=" ".join((step.__doc__ or "").split()),
         partitions_def=partitions,
         check_specs=checks,

@@ -54,7 +54,7 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
     history = refresh_table(settings)
     alert_failed_checks(history)
     findings = [finding for finding in history.findings if finding.state == "current"]
-    print_audit(settings.output, findings, failures, as_json)
+    print_audit(settings, findings, failures, as_json)
     raise typer.Exit(2 if failures else 1 if any(finding.failed for finding in findings) else 0)
 
 

@@ -86,10 +86,11 @@ class Ndif:
         self.processes, self.model, self.dtype = processes, str(model), dtype
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        nowhere = f"http://127.0.0.1:{free_port()}"  # Results are small enough to need no object store.
-        processes.environment |= {"NDIF_HOST": self.url, "NDIF_OBJECT_STORE_URL": nowhere, "HF_HUB_OFFLINE": "1"}
+        store = processes.s3()  # for results over 8 MB
+        processes.environment |= {"NDIF_HOST": self.url, "NDIF_OBJECT_STORE_URL": store, "HF_HUB_OFFLINE": "1"}
         processes.environment["NDIF_REDIS_URL"] = processes.redis()
         api = ["-m", "uvicorn", "ndif.services.api.app:app", "--host", "127.0.0.1", "--port", port]
+        api += ["--ws-ping-interval", 0.5]  # Deadlines have to hold although pings keep coming.
         self.api = processes.start(SERVERS / "python", *api, ready="Uvicorn running")
         self.start_worker()
 

@@ -120,13 +120,13 @@ class Audit:
         now.tasks, now.task_keys, now.methods = self.tasks, self.task_keys, self.methods
         return History(now)
 
-    def _file(self, text: object) -> Path:
+    def file(self, text: object) -> Path:
         if not isinstance(text, str):
             raise InputError(f"{text!r} is not a path. Give a file's path, in quotes.")
         return self.home / Path(text).expanduser()
 
     def _load_task(self, source: str, options: dict[str, Any]) -> Task:
-        path = self._file(source)
+        path = self.file(source)
         by_name = source in builtin_tasks() or not (path.suffix or path.exists())
         return load_task(source if by_name else path, **{"seed": self.settings.seed, **options})
 
@@ -141,7 +141,7 @@ class Audit:
         unrelated = tuple(self._load_task(*entry) for entry in others)
         deciding = {key: value for key, value in options.items() if key not in ("batch_size", "memory")}
         for option in {"candidates", "start"} & set(options):
-            options[option] = self._file(options[option])
+            options[option] = self.file(options[option])
             with reading("ranking or circuit", options[option]):
                 deciding[option] = xxhash.xxh3_128_hexdigest(options[option].read_bytes())
         return Method(name, options, edges, unrelated, digest(name, deciding, [*map(_task_key, unrelated)]))

@@ -31,7 +31,7 @@ def drift(partition: Partition) -> list[Finding]:
     history = audit.history()
     findings = [_own_figures(partition, method, history) for method in audit.methods]
     named = [audit.partition(x.name, partition.task) for x in audit.checkpoints.values() if x.label == history.named]
-    if named and partition.checkpoint.label != history.named and not history.is_current(named[0]):
+    if named and partition.checkpoint.label != history.named and not history.has_current_findings(named[0]):
         # That fails the baseline's own partition. This one goes on without it.
         with suppress(InputError):
             named[0].drift()

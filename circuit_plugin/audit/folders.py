@@ -47,6 +47,28 @@ def digests(folder: Path) -> dict[str, str]:
     return found
 
 
+def tree_digest(path: Path) -> str:
+    """Of the contents of a file, or of all the files under a folder."""
+    found = {}
+    for file in _tree(path):
+        with file.open("rb") as source:
+            found[str(file.relative_to(path))] = hashlib.file_digest(source, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    return digest(found)
+
+
+def tree_signature(path: Path) -> str:
+    return digest([(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in _tree(path)])
+
+
+def _tree(path: Path) -> list[Path]:
+    files = [path] if path.is_file() else sorted(path.rglob("*")) if path.is_dir() else []
+    return [
+        file
+        for file in files
+        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]
+
+
 def problem(folder: Path) -> str | None:
     """What a folder lacks of a fully written checkpoint."""
     try:

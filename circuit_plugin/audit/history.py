@@ -22,6 +22,7 @@ from .finding import Finding
 from .store import digest
 from .table import to_table, write_table
 from .webhook import is_unsent
+from .weights import served_as
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -64,17 +65,20 @@ class History:
         keys = [(partition.checkpoint.name, partition.task, method) for method in self.audit.methods]
         return [self._present[key] for key in keys if key in self._present]
 
+    def has_current_findings(self, partition: Partition) -> bool:
+        states = [finding.state for finding in self.of(partition)]
+        return states == ["current"] * len(self.audit.methods)
+
     def is_current(self, partition: Partition) -> bool:
-        """Whether auditing it again would find and do nothing new. This reads no weights and no results."""
-        findings = self.of(partition)
-        settled = [each.state == "current" and not is_unsent(self.audit, each) for each in findings]
-        return len(findings) == len(self.audit.methods) and all(settled)
+        """Whether auditing it again would find and do nothing new. This reads no weights."""
+        unsent = any(is_unsent(self.audit, finding) for finding in self.of(partition))
+        return self.has_current_findings(partition) and not unsent and all(partition.features.outcomes().values())
 
     def request_key(self, partition: Partition) -> str:
         """Changes when a run of this partition could end differently."""
         baselines = [self.baseline_for(finding) for finding in self.of(partition)]
         prints = [self.fingerprint(partition.checkpoint, partition.task, method) for method in self.audit.methods]
-        return digest(prints, [each.origin.circuit for each in baselines if each])
+        return digest(prints, [each.origin.circuit for each in baselines if each], partition.features.request_keys())
 
     def settings_key(self, task: str, method: str) -> str:
         chosen = self.audit.methods[method]
@@ -83,7 +87,12 @@ class History:
     def fingerprint(self, checkpoint: Checkpoint, task: str, method: str) -> str:
         settings, tokenizer = self.audit.settings, self.audit.tokenizer
         limits = settings.checks.model_dump(exclude={"webhook"})
-        model = checkpoint.signature, tokenizer and tokenizer.signature, settings.device, bool(settings.remote)
+        model = (
+            checkpoint.signature,
+            tokenizer and tokenizer.signature,
+            settings.device,
+            settings.remote and served_as(checkpoint),
+        )
         return digest(model, self.settings_key(task, method), limits, code_version(*EVERY_PACKAGE))
 
     @cached_property

@@ -19,6 +19,7 @@ from ..graph.ranking import load_edges
 from ..tasks.storage import load_prompts
 from .caches import Cache
 from .drift import drift
+from .features import FeatureSteps
 from .prompts import PARTS, Split
 from .store import Entry, Facts, digest
 from .weights import Weights
@@ -63,6 +64,10 @@ class Partition:
     @cached_property
     def weights(self) -> Weights:
         return Weights(self.audit, self.checkpoint)
+
+    @property
+    def features(self) -> FeatureSteps:
+        return FeatureSteps(self)
 
     def prompts(self, part: str) -> Made:
         """`part` is "train" or "test"."""
@@ -124,7 +129,9 @@ class Partition:
 
             chosen = self._methods[method]
             settings = {name: chosen.options[name] for name in ("batch_size", "memory") if name in chosen.options}
-            work = partial(evaluate, unrelated=self._unrelated(method, 1), **settings)
+            work = partial(
+                evaluate, unrelated=self._unrelated(method, 1), resume=self.audit.store.folder / "progress", **settings
+            )
             result = self._run(work, "test", method, Circuit.load(circuit.path))
             result.save(path)
             gaps = result.pair_gap

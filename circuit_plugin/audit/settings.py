@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -45,6 +45,60 @@ class Celery(_Table):
     backend: str | None = None
 
 
+Count = Annotated[int, Field(ge=1)]
+
+
+class Saes(_Table):
+    source: str | None = None
+    layers: list[Annotated[int, Field(ge=0)]] | None = None
+    ids: list[str] | None = None
+    check: bool = True
+    texts: str | None = None
+    kinds: Several[str] = ["a", "m", "r"]
+    features: Count = 1024
+    k: Count = 16
+    steps: Count = 1500
+    sampled_tokens: Annotated[int, Field(ge=0)] | None = None
+
+
+class FeatureCircuit(_Table):
+    nodes: Count = 200
+    threshold: Annotated[float, Field(gt=0)] | None = None
+    method: Literal["ig", "attribution"] = "ig"
+    positions: Literal["token", "span"] | None = None
+    pairs: Count = 100
+    texts: str | None = None
+    annotations: str | None = None
+
+
+class Shift(_Table):
+    train: str
+    test: str
+    balanced: str | None = None
+    columns: dict[str, str] | None = None
+    probe: str | None = None
+    site: str | None = None
+    pooling: Literal["mean", "last"] = "mean"
+    count: Count = 100
+    annotations: str | None = None
+    automatic: Count | None = None
+    retrain: bool = True
+
+    @model_validator(mode="after")
+    def _has_spurious_labels(self) -> Shift:
+        if self.automatic and not self.balanced:
+            raise InputError("`automatic` chooses from spurious labels. Give `balanced` too.")
+        return self
+
+
+class Behaviours(_Table):
+    texts: str
+    clusters: Count = 10
+    by: Literal["attributions", "activations"] = "attributions"
+    nodes: Count = 50
+    predictions: Count = 2000
+
+
 class Settings(_Table):
     output: str = "runs"
     checkpoints: Several[Annotated[str, Field(min_length=1)]]
@@ -66,6 +120,10 @@ class Settings(_Table):
     models_at_once: Annotated[int, Field(ge=1, le=1000)] = 1
     checks: Checks = Field(default_factory=Checks)
     celery: Celery | None = None
+    saes: Saes = Field(default_factory=Saes)
+    feature_circuit: FeatureCircuit | None = None
+    shift: Shift | None = None
+    behaviours: Behaviours | None = None
 
     @property
     def records(self) -> bool:

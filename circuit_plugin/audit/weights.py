@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
+from ..remote.server import Server
 from .folders import MODEL_FILES, is_among
 from .store import digest
 
@@ -24,6 +25,11 @@ def release_model() -> None:
         gc.collect()  # nnsight's wrappers and the modules refer to each other.
 
 
+def served_as(checkpoint: Checkpoint) -> tuple[str | None, ...]:
+    """What tells remote models apart, since their folders need hold no weights."""
+    return Server.of(True).host, checkpoint.source, checkpoint.revision
+
+
 class Weights:
     def __init__(self, audit: Audit, checkpoint: Checkpoint) -> None:
         if checkpoint.problem:
@@ -35,7 +41,12 @@ class Weights:
     def key(self) -> str:
         """A digest of all that decides the model's outputs."""
         files = {name: value for name, value in self.files.items() if is_among(name, MODEL_FILES)}
-        return digest(files, self.settings.dtype, (self.settings.device or "").partition(":")[0], self.settings.remote)
+        return digest(
+            files,
+            self.settings.dtype,
+            (self.settings.device or "").partition(":")[0],
+            self.settings.remote and served_as(self.checkpoint),
+        )
 
     @cached_property
     def reading_key(self) -> str:

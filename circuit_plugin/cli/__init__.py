@@ -4,6 +4,7 @@ import typer
 
 from ..errors import InputError
 from ..progress import console
+from . import features
 from .check import check
 from .discover import discover
 from .evaluate import evaluate
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 for command in (check, discover, evaluate):
     app.command()(command)
+app.add_typer(features.app, name="features")
 
 
 def run() -> None:

@@ -33,7 +33,7 @@ def discover(
     start: Annotated[Path | None, _method(help="edge-pruning: a ranking file to start from.")] = None,
     other: Annotated[list[str] | None, _method("--set", help="NAME=VALUE for any other option.")] = None,
     train_pairs: Annotated[int | None, Option(min=1, help="Discover on at most this many pairs.")] = None,
-    split_by: Annotated[str | None, Option(help="What the splits may not share: prompt, clean or template.")] = None,
+    split_by: o.SplitBy = None,
     granularity: o.Granularity = "qkv",
     positions: o.Positions = None,
     seed: o.Seed = 0,
@@ -87,7 +87,7 @@ def discover(
     else:
         circuit = cp.smallest_circuit(loaded, validation, ranking, faithfulness, memory=memory)
     circuit.save(out / "circuit.json")
-    result = cp.evaluate(loaded, test, circuit, memory=memory, unrelated=[held for _, held in others])
+    result = cp.evaluate(loaded, test, circuit, memory=memory, resume=out, unrelated=[held for _, held in others])
     result.save(out / "evaluation.json")
     if as_json:
         print_json({**result.to_dict(), "top_edges": circuit.edges[:10], "out": str(out)})

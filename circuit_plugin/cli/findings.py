@@ -9,15 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
+from .feature_summary import one_line
 from .summary import out, print_json, print_result
 
 if TYPE_CHECKING:
+    from ..audit.audit import Audit
     from ..audit.finding import Finding
 
 FIGURES = {"faithfulness": "Faithfulness", "baseline_faithfulness": "Baseline's\ncircuit", "overlap": "Overlap"}
 
 
-def print_audit(output: Path, findings: list[Finding], failures: list[dict[str, str]], as_json: bool) -> None:
+def print_audit(audit: Audit, findings: list[Finding], failures: list[dict[str, str]], as_json: bool) -> None:
+    output = audit.output
+    on_features = [
+        {"checkpoint": partition.checkpoint.name, "task": partition.task, "step": step, **facts}
+        for partition in audit.partitions()
+        for step, facts in partition.features.outcomes().items()
+        if facts and (step == "feature_circuit" or partition.task == audit.task_names[0])
+    ]
     folders = [output / each.checkpoint / each.task / each.method for each in findings]
 
     def evaluation(folder: Path) -> dict[str, Any]:
@@ -25,13 +34,15 @@ def print_audit(output: Path, findings: list[Finding], failures: list[dict[str, 
 
     if as_json:
         results = [evaluation(folder) | each.summary() for folder, each in zip(folders, findings, strict=True)]
-        print_json({"results": results, "failures": failures})
+        print_json({"results": results, "failures": failures, **({"features": on_features} if on_features else {})})
         return
     if len(findings) == 1:
         from ..graph import Circuit
 
         print_result(evaluation(folders[0]), Circuit.load(folders[0] / "circuit.json"), "held-out pairs")
         out.print()
+    for outcome in on_features:
+        out.print(f"{outcome['checkpoint']}: {one_line(outcome)}", soft_wrap=True)
     _print_findings(findings, failures)
     out.print(f"Saved in {output}", soft_wrap=True)
 

@@ -42,6 +42,7 @@ Unrelated = Annotated[list[str] | None, _task(help="A task that the circuit shou
 
 Granularity = Annotated[str, Option(help="qkv (heads with separate inputs), head or layer.")]
 Positions = Annotated[str | None, Option(help="token or span: tell the positions of an edge apart.")]
+SplitBy = Annotated[str | None, Option(help="What the splits may not share: prompt, clean or template.")]
 Seed = Annotated[int, Option(min=0, help="Fixes generated pairs, splits and masks.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
 

@@ -4,6 +4,7 @@ A piece of *work* is a generator function, `work(bench, state, **arguments)`. It
 `state`, a dictionary of arrays, tensors and numbers, and yields whenever that is whole. So it can be stopped at any
 yield and called again with the same state: after a kill, or in the next request to a server. Tensors then come back as
 numpy arrays. What it yields, unless None, is handed to its caller at once, for results too large to keep.
+Work that keeps no progress must not yield at all, or a server would start it again for ever.
 """
 
 from __future__ import annotations

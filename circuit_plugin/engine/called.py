@@ -30,7 +30,7 @@ class CalledLayer(Layer):
         return [self.local(projection(normed[None])[0]) for projection in self.projections]
 
     def _out(self, heads: Tensor) -> Tensor:
-        return self.out(heads[None])[0]
+        return self.local(self.out(heads[None])[0])
 
     def project_each(
         self, x: Float[Tensor, "unit token d_model"], units: list[int]

@@ -53,8 +53,8 @@ class Network:
         with ExitStack() as undo:
             undo.enter_context(torch.inference_mode(False))
             undo.enter_context(torch.no_grad())
-            # Autocast would round the sums that are meant to be kept in float32.
-            for kind in {weight.device.type for weight in module.parameters()} - {"meta"}:
+            # Autocast would round the sums that must stay in float32. In a sandbox no weight shows its device.
+            for kind in {weight.device.type for weight in module.parameters()} - {"meta"} | {"cpu", "cuda"}:
                 undo.enter_context(torch.autocast(kind, enabled=False))
             undo.callback(self._set_state, False)
             self._set_state(True)
@@ -126,11 +126,15 @@ class Network:
     def _unembed(self, residual: Tensor, tokens: Tensor | None) -> Tensor:
         x = self.final_norm(residual.to(self.final_like))
         stored = stored_weights(self.unembedding)
-        rows = slice(None) if tokens is None else tokens.to(x.device)
         if stored is None:
-            return self.unembedding(x)[:, rows]
+            logits = self.unembedding(x)
+            return logits if tokens is None else logits[:, tokens.to(logits.device)]
         weight, bias = stored
-        return self.unpacked.linear(x.to(weight.device), weight[rows], None if bias is None else bias[rows])
+        if tokens is not None:
+            # Sixteen-bit logits are too coarse for one edge's effect, and a few rows are cheap to widen.
+            rows = tokens.to(weight.device)
+            weight, bias = weight[rows].to(self.dtype), None if bias is None else bias[rows].to(self.dtype)
+        return self.unpacked.linear(x.to(weight), weight, bias)
 
     def _capped(self, logits: Tensor) -> Tensor:
         """Pass logits through whatever the model does after its unembedding, such as a soft cap."""

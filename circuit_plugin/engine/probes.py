@@ -66,7 +66,7 @@ class Norm:
         large, small = 2.0**14, 2.0**-9
         # A second pattern covers the last dimension of an odd width.
         rows = [0 * signs, large * signs, large * signs.roll(1), small * signs, large * signs**0]
-        outputs = envoy(torch.stack(rows)[None])[0].to(wide(like.dtype))
+        outputs = envoy(torch.stack(rows)[None])[0].to(like.device, wide(like.dtype))
         self.bias = outputs[0]
         on_large, on_rolled, on_small, on_constant = outputs[1:] - self.bias
         power = float(signs.to(self.bias.dtype).square().mean())

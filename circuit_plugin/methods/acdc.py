@@ -7,6 +7,7 @@ edges are tested, without the reference code's extra edges inside heads.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -98,16 +99,18 @@ def _search(
     # The run starts afresh wherever the work may stop. That keeps rounding from building up, and makes resuming exact.
     loss, tests = None, 0
     while (receiver := int(state["receiver"])) >= 0:
-        incoming = receivers == receiver
+        incoming = np.flatnonzero(receivers == receiver)
         if not tested[incoming].any():
-            kept[incoming] = graph.prune(kept, from_input=False)[incoming]
-            bench.advance(int((incoming & allowed & ~kept).sum()))
-        edges = np.flatnonzero(incoming)
-        edges = edges[np.argsort(senders[edges] if order == "reversed" else -senders[edges], kind="stable")]
+            if kept[incoming].any():
+                kept[incoming], tests = graph.prune(kept, from_input=False)[incoming], tests + 1
+            bench.advance(int((allowed[incoming] & ~kept[incoming]).sum()))
+        edges = incoming[np.argsort(senders[incoming] if order == "reversed" else -senders[incoming], kind="stable")]
         if order == "random":
             edges = np.random.default_rng([seed, receiver]).permutation(edges)
-        after = downstream(bench, kept, receiver)
-        for edge in edges[kept[edges] & ~tested[edges]].tolist():
+        edges = edges[kept[edges] & ~tested[edges]]
+        after = downstream(bench, kept, receiver) if len(edges) else None
+        for edge in edges.tolist():
+            assert after is not None
             if loss is None:
                 loss = sum(batch.start(kept) for batch in batches) / count
             trials = [batch.without(edge, after) for batch in batches]
@@ -118,12 +121,12 @@ def _search(
                 for batch, (_, changes) in zip(batches, trials, strict=True):
                     batch.run.accept(changes)
             bench.advance(1)
-            if (tests := tests + 1) == bench.stretch:
+            if (tests := tests + 1) >= (bench.stretch or math.inf):
                 loss, tests = None, 0
                 yield None
         state["receiver"] = receiver - 1
-        if receiver % per_layer == 0 and bench.stretch is None:
-            loss = None
+        if receiver % per_layer == 0 if bench.stretch is None else tests >= bench.stretch:
+            loss, tests = None, 0
             yield None
     state["loss"] = sum(batch.start(kept) for batch in batches) / count
 

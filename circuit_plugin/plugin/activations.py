@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -14,15 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import xxhash
-from rich.filesize import decimal
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..engine.ablation import record_prompts
-from ..engine.batch import unscored
 from ..engine.record import Run, final_residual, rebuild
-from ..errors import InputError, UnfitCacheError
-from ..files import PathLike, as_path, atomic, is_local, make_folder, open_to_seek, write_text
+from ..errors import UnfitCacheError
+from ..files import PathLike, as_path, atomic, make_folder, open_to_seek, refuse_without_room, write_text
 from ..graph.storage import check_format, header, reading
 from ..tasks.encoding import distinct_prompts
 from .budget import recorded_width, token_bytes
@@ -117,16 +114,12 @@ def record_activations(model: Model, task: Task, folder: PathLike, **settings: A
     folder = make_folder(folder)
     prompts = [list(prompt) for prompt in distinct_prompts(experiment.examples)]
     size = sum(map(len, prompts)) * recorded_width(experiment.config) * model.itemsize
-    if is_local(folder) and size > (free := shutil.disk_usage(folder).free):
-        raise InputError(
-            f"The activations take {decimal(size)}, and {folder} has {decimal(free)} free. Make room, or work "
-            "without the cache. In an audit, that is `circuits prune`, or `activations = false`."
-        )
+    refuse_without_room(folder, size, "Work without the cache. In an audit, set `cache_gigabytes` or `activations`.")
     names = ["input", *(f"{kind}{layer}" for layer in range(model.graph.n_layers) for kind in "am")]
     shards: dict[str, dict[str, Any]] = {}
     columns: dict[str, str] = {}
     provenance = experiment.provenance()
-    experiment.examples = [unscored(ids, ids, [len(ids) - 1]) for ids in prompts]  # Each stands in for a pair.
+    experiment = Experiment.of_prompts(model, prompts, batch_size=experiment.batch_size, memory=experiment.memory)
 
     def write(piece: tuple[list[int], np.ndarray, list[np.ndarray], list[str]]) -> None:
         indices, rows, arrays, dtypes = piece

@@ -14,12 +14,13 @@ import numpy as np
 import xxhash
 
 from ..engine.ablation import add_up
+from ..engine.batch import unscored
 from ..engine.bench import as_arrays
 from ..errors import InputError, NotFiniteError, listing, whole_number
 from ..progress import progress
-from ..tasks.encoding import encode_usable
+from ..tasks.encoding import Encoded, encode_usable
 from ..tasks.metrics import Metric, find_metric
-from ..tasks.task import Task
+from ..tasks.task import Pair, Task
 from .budget import token_bytes
 from .resume import SavedStates
 
@@ -66,6 +67,7 @@ class Experiment:
         memory: float | None = None,
         activations: Activations | None = None,
         resume: PathLike | None = None,
+        encoded: Encoded | None = None,
     ) -> None:
         check_inputs(model, task)
         if memory is not None and not (isinstance(memory, int | float) and memory > 0):
@@ -74,7 +76,7 @@ class Experiment:
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self.task = replace(task.fit(model.tokenizer), metric=metric or task.metric, ablation=ablation or task.ablation)
         self.metric, self.ablation = find_metric(self.task.metric), self.task.default_ablation
-        self.encoded = encode_usable(self.task, model.tokenizer, self.config, positions)
+        self.encoded = encoded or encode_usable(self.task, model.tokenizer, self.config, positions)
         self.examples = self.encoded.examples
         self.graph = replace(model.graph, granularity=granularity, positions=positions, spans=self.encoded.spans)
         self.identity = model.identity()
@@ -86,6 +88,13 @@ class Experiment:
             activations.check(self)
         self.saved = None if resume is None else SavedStates(resume)
         self._means: list[np.ndarray] | None = None
+
+    @classmethod
+    def of_prompts(cls, model: Model, prompts: list[list[int]], **settings: Any) -> Experiment:
+        """On prompts that are already tokens, with no answers. Each one's row is its index."""
+        examples = [unscored(ids, ids, [len(ids) - 1]) | {"row": row} for row, ids in enumerate(prompts)]
+        pairs = tuple(Pair(model.tokenizer.decode(ids[:20]), row=row) for row, ids in enumerate(prompts))
+        return cls(model, Task("the texts", pairs, "kl", "zero"), encoded=Encoded(examples), **settings)  # type: ignore[arg-type]
 
     def sibling(self, task: Task) -> Experiment:
         """Another task on the same model, graph and host and, unless it names or needs another, ablation."""

@@ -42,10 +42,10 @@ def as_prompt(value: Any) -> str | Messages | None:
         if not all(isinstance(part, Mapping) and {"role", "content"} <= set(part) for part in value):
             raise ValueError("a prompt must be text, or a list of messages with `role` and `content`")
         return tuple((str(message["role"]), str(message["content"])) for message in value)
-    return None if value is None or not str(value).strip() else _text(value)
+    return None if value is None or not str(value).strip() else as_text(value)
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     # A data frame turns a column of whole numbers with a gap into floats.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
@@ -67,7 +67,7 @@ def as_answers(value: Any, ids: bool) -> tuple[str | int, ...]:
     members = [] if value is None else value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(member, str | Real) for member in members):
         raise ValueError(f"the answer {value!r} is neither text nor a list of texts")
-    return tuple(dict.fromkeys(as_number(member, "token id") if ids else _text(member) for member in members))
+    return tuple(dict.fromkeys(as_number(member, "token id") if ids else as_text(member) for member in members))
 
 
 def as_number(value: Any, what: str) -> int:
@@ -86,7 +86,7 @@ def as_span(prompt: str | Messages, name: str, where: Any) -> tuple[str, int, in
         if not 0 <= start < end <= len(prompt):
             raise ValueError(f"span {name!r} is at {where}, outside the prompt")
         return name, int(start), int(end)
-    text = re.escape(_text(where).strip())
+    text = re.escape(as_text(where).strip())
     found = list(re.finditer(rf"(?<!\w){text}(?!\w)", prompt)) or list(re.finditer(text, prompt))
     if len(found) != 1:
         raise ValueError(

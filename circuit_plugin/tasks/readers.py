@@ -6,7 +6,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,23 +18,38 @@ MAX_FILE_BYTES = 512 * 2**20
 MAX_PAIRS = 1_000_000
 SEPARATORS = ",\t;|"
 MAX_TITLE_ROWS = 20
+TASK_ADVICE = (
+    "Call the column of clean prompts `clean`, or say which it is with columns={'clean': NAME} (--column clean=NAME)."
+)
 
 Records = list[tuple[int, Mapping[str, Any]]]
 IsPrompt = Callable[[str], bool]
 """Whether a column of this name holds clean prompts: how the header is told from a title."""
 
 
-def read_file(path: Path, is_prompt: IsPrompt) -> Records:
-    kind = choose("kind of task file", path.suffix.lower(), (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet"))
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"it is over the limit of {MAX_FILE_BYTES // 2**20} MB. Use a sample of its rows.")
+def read_file(path: Path, is_prompt: IsPrompt, advice: str = TASK_ADVICE) -> Records:
+    """`advice` is what to say if no header is found."""
+    kind = choose("kind of file", path.suffix.lower(), (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet"))
+    with _reading(path):
         if kind == ".parquet":
             return _read_parquet(path)
         text = path.read_text(encoding="utf-8-sig")
         if not text.strip():
-            raise InputError("it is empty. Give it a row for each pair of prompts.")
-        return _read_json(text, is_prompt) if kind in (".json", ".jsonl") else _read_delimited(text, is_prompt)
+            raise InputError("it is empty. Give it a header and some rows.")
+        return _read_json(text, is_prompt) if kind in (".json", ".jsonl") else _read_delimited(text, is_prompt, advice)
+
+
+def read_lines(path: Path) -> list[str]:
+    with _reading(path):
+        return path.read_text(encoding="utf-8-sig").split("\n")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"it is over the limit of {MAX_FILE_BYTES // 2**20} MB. Use a sample of its rows.")
+        yield
     except UnicodeDecodeError as error:
         raise InputError(f"Cannot read {path}: byte {error.start:,} is not UTF-8. Save it as UTF-8.") from error
     except (OSError, ValueError, RecursionError) as error:
@@ -102,13 +118,10 @@ def _read_json(text: str, is_prompt: IsPrompt) -> Records:
     return _checked(values)
 
 
-def _read_delimited(text: str, is_prompt: IsPrompt) -> Records:
+def _read_delimited(text: str, is_prompt: IsPrompt, advice: str) -> Records:
     found = [each for separator in SEPARATORS if (each := _find_header(text, separator, is_prompt))]
     if not found:
-        raise InputError(
-            f"no header names a column of clean prompts (the file starts {text.strip()[:80]!r}). "
-            "Call that column `clean`, or say which it is with columns={'clean': NAME} (--column clean=NAME)."
-        )
+        raise InputError(f"no header names a column that is needed (the file starts {text.strip()[:80]!r}). {advice}")
     # A title may be a column's name too, so the widest candidate is the header.
     _, header_line, separator = max(found, key=lambda each: each[0])
     rest = io.StringIO(text)

@@ -32,7 +32,7 @@ class Project:
         self.counts.clear()
         code, out, self.err = self.circuits("audit audit.toml --json")
         assert code == expected_code, (out, self.err)
-        self.results, self.failures = json.loads(out).values()
+        self.results, self.failures, *self.on_features = json.loads(out).values()
         return {result["checkpoint"].removeprefix("training_"): result for result in self.results}
 
     def statuses(self, expected_code=0):

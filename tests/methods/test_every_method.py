@@ -1,5 +1,7 @@
 """What holds for all methods: they recover a planted circuit, run wherever they have a meaning, and resume."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -87,6 +89,23 @@ def test_a_killed_run_resumes_to_the_same_result(method, tmp_path, monkeypatch):
     resumed = cp.discover(model, task, method, resume=tmp_path, **options)
     assert resumed.scores.tolist() == expected.scores.tolist() and list(resumed) == list(expected)
     assert len(calls) < 0.8 * whole and not list(tmp_path.iterdir())
+
+
+def test_progress_under_one_metric_is_not_taken_up_under_another_from_the_same_code(tmp_path, monkeypatch):
+    def scaled(factor, calls):
+        def metric(logits, target):
+            if next(calls) == 2:
+                raise KeyboardInterrupt
+            return factor * (logits * target.answer).sum(-1)
+
+        return metric
+
+    monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
+    run = partial(cp.discover, tiny.model(), tiny.task(8), "eap", batch_size=2)
+    with pytest.raises(KeyboardInterrupt):
+        run(metric=scaled(1, iter(range(9))), resume=tmp_path)
+    found, expected = (run(metric=scaled(5, iter([0] * 9)), **more).scores for more in ({"resume": tmp_path}, {}))
+    assert list(tmp_path.iterdir()) and found.tolist() == expected.tolist()
 
 
 def test_edge_pruning_starts_as_the_model_and_ends_at_the_size_asked_for():

@@ -109,7 +109,7 @@ def test_columns_are_mapped_by_name(tmp_path):
     [
         ("a.csv", " \n", "it is empty"),
         ("a.csv", "clean,corrupted\n", "has no rows"),
-        ("a.csv", "text,corrupted\na,b\n", "no header names a column of clean prompts"),
+        ("a.csv", "text,corrupted\na,b\n", "no header names a column.*Call the column of clean prompts"),
         ("a.jsonl", '{"text": "a"}', "no `clean` column, but has: text"),
         ("a.csv", "clean,corupted,answer\na,b,c\n", "no `corrupted` column, but has: corupted"),
         ("a.csv", "clean,corrupted,anwser\na,b,c\n", "no `answer` column, but has: anwser"),
@@ -121,7 +121,7 @@ def test_columns_are_mapped_by_name(tmp_path):
         ("a.jsonl", '{"clean": "a"}\n{"clean": }\n', "line 2 is not JSON"),
         ("a.json", '["a", "b"]', "Row 1 is 'a'"),
         ("a.parquet", "clean", "Cannot read"),
-        ("a.xlsx", "clean", "Unknown kind of task file"),
+        ("a.xlsx", "clean", "Unknown kind of file"),
     ],
 )
 def test_bad_files_are_refused_with_the_cause(tmp_path, name, text, message):

@@ -1,0 +1,90 @@
+"""Runs in which whole vectors can be read and replaced where SAEs attach.
+
+Sites are `input` and, for layer 3: `z3` (the heads' outputs, before their projection), `a3` (what attention adds),
+`mid3` (the residual stream after that), `m3` (what the MLP adds) and `r3` (the residual stream after the block).
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .batch import Batch
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jaxtyping import Bool, Float
+
+    from ..tasks.encoding import Example
+    from .network import Network
+
+    Visit = Callable[[str, Tensor], Tensor]
+
+KINDS = ("z", "a", "mid", "m", "r")
+"""In the order in which a block computes them."""
+
+
+def place_of(site: str) -> tuple[int, int]:
+    """A site's layer and the number of its kind. The input counts as the residual stream after layer -1."""
+    kind = site.rstrip("0123456789")
+    return (-1, KINDS.index("r")) if site == "input" else (int(site[len(kind) :]), KINDS.index(kind))
+
+
+def residual_after(layer: int) -> str:
+    return "input" if layer < 0 else f"r{layer}"
+
+
+def whole_batch(net: Network, examples: list[Example], side: str = "clean") -> Batch:
+    """A row for every token of the clean or the corrupted prompts. Both have the same rows."""
+    alone: list[Any] = [{**example, "clean": example[side], "corrupted": None} for example in examples]  # type: ignore[literal-required]
+    return Batch(alone, net.device)
+
+
+def ordinary_rows(batch: Batch, bos: int | None) -> Bool[Tensor, "row"]:
+    """All but a leading BOS, whose huge activations are the same in every prompt and are left alone."""
+    first = batch.clean[:, 0].to(batch.pair.device)[batch.pair]
+    return (batch.position > 0) | (first != (-1 if bos is None else bos))
+
+
+def run_sites(
+    net: Network, batch: Batch, visit: Visit, start: tuple[int, Tensor] | None = None, layers: int | None = None
+) -> Float[Tensor, "row d_model"]:
+    """The residual stream after the first `layers` layers, with each site's value replaced by what `visit` gives.
+
+    `start` is a layer and the residual stream that enters it. Earlier layers are then not run.
+    """
+    first, last = (start[0] if start else 0), len(net.layers) if layers is None else layers
+
+    def forward() -> Tensor:
+        embedded = batch.gather(net.take_input(), batch.n_rows)
+        residual = start[1] if start else visit("input", embedded)
+        net.bypass(net.layers[:first])
+        for index in range(first, last):
+            layer = net.layers[index]
+            heads = batch.gather(layer.attend(batch.spread(layer.project(residual))), batch.n_rows)
+            heads = layer.local(visit(f"z{index}", layer.summable(heads).flatten(1))).view(heads.shape)
+            attention = visit(f"a{index}", layer.attention_output(layer.rescale(heads)))
+            middle = visit(f"mid{index}", residual + attention)
+            mlp = visit(f"m{index}", layer.mlp(residual if net.spec["parallel"] else middle))
+            residual = visit(f"r{index}", middle + mlp)
+        net.bypass(net.layers[max(first, last) :])
+        return residual
+
+    return net.trace(batch.clean, forward)
+
+
+def read_sites(net: Network, batch: Batch, sites: list[str]) -> dict[str, Tensor]:
+    """The untouched model's values at these sites."""
+    values: dict[str, Tensor] = {}
+
+    def keep(site: str, x: Tensor) -> Tensor:
+        if site in sites:
+            values[site] = x
+        return x
+
+    with torch.no_grad():
+        run_sites(net, batch, keep, layers=1 + max(place_of(site)[0] for site in sites))
+    return values

@@ -1,0 +1,144 @@
+"""Run the model with every feature and error node outside a circuit ablated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.feature_bench import FeatureBench
+from ..errors import InputError
+from ..evaluation.result import has_behaviour
+from ..graph.storage import stamp
+from ..plugin.experiment import check_inputs
+from ..tasks.metrics import KL
+from .circuit import FeatureCircuit
+from .nodes import ablation_plan, check_circuit, check_positions, numbered, open_experiment
+
+if TYPE_CHECKING:
+    from ..engine.bench import Bench, State
+    from ..tasks.task import Task
+    from .model import FeatureModel
+
+
+@dataclass(frozen=True)
+class FeatureResult:
+    """Shares are of (model - empty), and are None where the model lacks the behaviour. They cover nodes, not edges."""
+
+    nodes: int
+    error_nodes: int
+    metric_name: str
+    metric: float
+    kl: float
+    model_metric: float
+    empty_metric: float
+    faithfulness: float | None
+    faithfulness_without_errors: float | None
+    """With the circuit's error nodes ablated too. Poor SAEs can look faithful through their errors alone."""
+    completeness: float | None
+    """What is left with the circuit knocked out. 0 is best."""
+    completeness_without_errors: float | None
+    """What is left with only the circuit's features knocked out."""
+    pairs: int
+    provenance: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "tested": "nodes only, not edges", **stamp("feature-evaluation")}
+
+    def __repr__(self) -> str:
+        shares = ("faithfulness", "faithfulness_without_errors", "completeness")
+        figures = [f"{name}={value:.3f}" for name in shares if (value := getattr(self, name)) is not None]
+        return f"FeatureResult({self.nodes:,} nodes, {', '.join(figures) or 'no behaviour'}; edges are not tested)"
+
+
+def evaluate(
+    features: FeatureModel,
+    task: Task,
+    circuits: FeatureCircuit | Sequence[FeatureCircuit],
+    *,
+    ablation: str | None = None,
+    **settings: Any,
+) -> Any:
+    """A `FeatureResult` for one circuit, or a list of them for a list. Sites without an SAE stay intact.
+
+    The default `ablation` is the task's, or else the corrupted prompts, or else the mean.
+    """
+    check_inputs(features.model, task)
+    many: list[Any] = list(circuits) if isinstance(circuits, list | tuple) else [circuits]
+    for circuit in many:
+        check_circuit(features, circuit)
+    if len(kinds := {circuit.provenance.get("positions") for circuit in many}) > 1:
+        raise InputError("The circuits differ in their kind of positions. Evaluate them separately.")
+    ablation = ablation or task.default_ablation
+    with open_experiment(features, task, ablation, **{"positions": next(iter(kinds), None), **settings}) as experiment:
+        runs: dict[tuple[tuple[str, ...], bool], int] = {((), False): 0, ((), True): 1}  # The model, and nothing.
+        places = []
+        for circuit in many:
+            check_positions(circuit, experiment)
+            errors = set(circuit.error_nodes)
+            versions = [tuple(circuit.nodes), tuple(name for name in circuit.nodes if name not in errors)]
+            places.append([runs.setdefault((nodes, keep), len(runs)) for keep in (True, False) for nodes in versions])
+        masks = [(numbered(features, nodes, experiment.graph.spans), keep) for nodes, keep in runs]
+        plan = ablation_plan(features, experiment, ablation)
+        table = features.run(experiment, "Evaluating", _evaluate, plan, masks=masks)["table"]
+
+    name, means = experiment.metric.name, table.mean(-1).tolist()
+    model, empty, present = means[0][0], means[1][0], has_behaviour(name, table[0, 0], table[1, 0])
+    provenance = {**experiment.provenance(), "ablation": ablation, "saes": features.digest}
+    results = [
+        FeatureResult(
+            *(len(circuit), len(circuit.error_nodes), name, *means[mine[0]], model, empty),  # type: ignore[arg-type]
+            *((means[run][0] - empty) / (model - empty) if present else None for run in mine),  # type: ignore[arg-type]
+            pairs=table.shape[-1],  # type: ignore[misc]
+            provenance=provenance,  # type: ignore[misc]
+        )
+        for circuit, mine in zip(many, places, strict=True)
+    ]
+    return results if isinstance(circuits, list | tuple) else results[0]
+
+
+def _evaluate(bench: Bench, state: State, plan: dict[str, Any], masks: list[Any]) -> Iterator[None]:
+    """Each of `masks` is some nodes, and whether they are all that is kept or all that is ablated."""
+    features, net = FeatureBench(bench, plan), bench.net
+    state.setdefault("table", np.zeros((len(masks), 2, len(bench.examples))))
+
+    def work(examples: list[Any]) -> Tensor:
+        batch, references = features.batch(examples), features.references(examples)
+        groups, ordinary = features.groups(batch), features.ordinary(batch)[:, None]
+        ablated: dict[str, Any] = {}
+
+        def run(nodes: dict[str, Any], keep: bool) -> Tensor:
+            def visit(site: str, x: Tensor) -> Tensor:
+                if site not in features.coders or (site not in nodes and not keep):
+                    return x
+                coder = features.coders[site]
+                if site not in ablated or plan["ablation"] == "zero":
+                    ablated[site] = features.ablated(site, batch, x, references)
+                vector, strengths = ablated[site]
+                if site in nodes:
+                    kept = x.new_full((features.n_groups, coder.size + 1), not keep)
+                    kept[*torch.as_tensor(nodes[site]).T] = float(keep)
+                    error, each = kept[groups, -1:], kept[groups, :-1]
+                    vector = torch.lerp(vector, x, error) + coder.write(
+                        (each - error) * (coder.strengths(x) - strengths)
+                    )
+                return torch.where(ordinary, vector, x)
+
+            return net.logits(features.run(batch, visit)[: batch.n_answers])
+
+        model = run(*masks[0])
+        every = (run(*mask) if index else model for index, mask in enumerate(masks))
+        values = torch.stack(
+            [torch.stack([batch.score(x, logits, model) for x in (bench.metric, KL)]) for logits in every]
+        )
+        bench.refuse_non_finite(batch, values.isfinite().all(0).all(0))
+        return values
+
+    for indices, values in bench.map(state, work):
+        state["table"][:, :, indices] = values.cpu().numpy()
+        bench.advance(len(indices))
+        yield None

@@ -1,0 +1,68 @@
+"""The file in which a person decides which features to remove: a table that any spreadsheet opens."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Mapping
+
+from ..errors import InputError, choose
+from ..files import PathLike, as_path, write_text
+from ..graph.storage import FORMAT_VERSION
+from ..tasks.cells import as_text, column_key, flatten
+from ..tasks.readers import read_file
+from .circuit import Card
+from .names import Node
+
+
+def write_review(
+    path: PathLike, effects: Mapping[str, float], cards: Mapping[str, Card], saes: Mapping[str, str]
+) -> None:
+    """`saes` has each site's digest. It ties each row to the SAE whose feature that is."""
+    if as_path(path).exists():
+        raise InputError(f"{path} exists, and may hold decisions. Move it away, or choose another name.")
+    table = io.StringIO()
+    rows = csv.writer(table)
+    rows.writerow(["decision", "feature", "effect", "label", "promotes", "passages", "link", "reason", "saes"])
+    for name, effect in effects.items():
+        card = cards[name]
+        passages = " | ".join("{before}[[{token}]]{after}".format(**passage) for passage in card.passages)
+        evidence = [card.label or "", " ".join(map(repr, card.promotes)), passages, card.link or ""]
+        rows.writerow(["", name, f"{effect:.4g}", *map(_inert, evidence), "", _tie(saes[Node.parse(name).site])])
+    write_text(path, "\ufeff" + table.getvalue())  # The mark tells Excel that this is UTF-8.
+
+
+def read_review(path: PathLike, saes: Mapping[str, str] | None) -> dict[str, str]:
+    """Each feature that has a decision, with "keep" or "remove". With `saes`, each must be a feature of those."""
+    advice = "Keep the columns `decision`, `feature` and `saes`."
+    decisions: dict[str, str] = {}
+    records = read_file(as_path(path), lambda name: column_key(name) == "feature", advice)
+    for row, cells in ((row, flatten(record)) for row, record in records):
+        if not {"decision", "feature", "saes"} <= set(cells):
+            raise InputError(f"{path} has lost a column. {advice}")
+        if cells["decision"] is not None:
+            try:
+                node, tie = Node.parse(cells["feature"]), as_text(cells["saes"] or "").strip().lower()
+                if tie and saes is not None and tie != _tie(saes.get(node.site, "")):
+                    raise InputError(
+                        f"{node} was reviewed under other SAEs, whose features differ. Write a new review."
+                    )
+                name = node.anywhere
+                decision = choose("decision", as_text(cells["decision"]).strip().lower(), ("keep", "remove"))
+                if decisions.setdefault(name, decision) != decision:
+                    raise InputError(f"{name} is both kept and removed.")
+            except InputError as error:
+                raise InputError(f"Row {row} of {path}: {error}") from None
+    return decisions
+
+
+def _tie(saes: str) -> str:
+    """The format's version and the SAEs' digest. A spreadsheet would take a bare digest for a number."""
+    return f"v{FORMAT_VERSION}-{saes}"
+
+
+def _inert(text: str) -> str:
+    """On one line, and never a formula."""
+    text = re.sub(r"[\x00-\x1f\x7f\x85\u2028\u2029]", " ", text).strip()
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

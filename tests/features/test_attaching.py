@@ -1,0 +1,157 @@
+"""Attached SAEs are sae-lens's own, at the right places, and leave the model's output alone."""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import circuit_plugin as cp
+from circuit_plugin.features.names import Node, site_of_hook
+
+import planted
+import saes
+import tiny
+
+TEXT = "When Mary and John met John gave to"
+SITES = ["input", "z0", "a0", "m0", "r0", "z1", "a1", "m1", "r1"]
+
+
+def attach(model, source, **options):
+    return cp.attach_saes(model, source, [TEXT], check=False, **options)
+
+
+@pytest.mark.parametrize("architecture", saes.CLASSES)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"apply_b_dec_to_input": False},
+        {"normalize_activations": "layer_norm"},
+        {"normalize_activations": "constant_norm_rescale"},
+    ],
+)
+def test_features_equal_sae_lenss_and_logits_equal_the_models(architecture, settings, tmp_path):
+    model, made = tiny.model(), saes.random_saes(SITES, architecture=architecture, **settings)
+    for site, sae in made.items():
+        sae.save_model(tmp_path / site)
+    features, (logits, values) = attach(model, tmp_path), saes.run(model, TEXT, SITES)
+    assert list(features.saes) == SITES
+    found = features.activations(TEXT)
+    for site, sae in made.items():
+        assert_close(found[site], sae.encode(values[site]), atol=1e-4, rtol=1e-4)
+        x = values[site][1:]
+        explained = 1 - (x - sae(x)).square().sum() / (x - x.mean(0)).square().sum()
+        assert features.fit[site].explained_variance == pytest.approx(explained.item(), rel=1e-3, abs=1e-3)
+        assert (
+            0 < features.fit[site].active_features == pytest.approx(float((found[site][1:] != 0).sum(1).float().mean()))
+        )
+    assert_close(features.logits(TEXT), logits, atol=1e-4, rtol=0)
+
+
+def test_a_top_k_sae_that_rescales_by_its_decoder_and_one_with_a_folded_scale():
+    model, sae = tiny.model(), saes.random_sae("m1", rescale_acts_by_decoder_norm=True, k=4)
+    sae.fold_activation_norm_scaling_factor(7.0)
+    features, (_, values) = attach(model, sae), saes.run(model, TEXT, ["m1"])
+    found = features.activations(TEXT)["m1"]
+    assert_close(found, sae.encode(values["m1"]), atol=1e-4, rtol=1e-4)
+    strongest = int(found[1:].sum(0).argmax())
+
+    def without(_, x):
+        kept = sae.encode(x).index_fill(1, torch.tensor(strongest), 0)
+        return torch.cat([x[:1], (sae.decode(kept) + x - sae(x))[1:]])
+
+    assert (found != 0).sum(1).max() <= 4
+    assert_close(
+        features.logits(TEXT, [f"m1.f{strongest}"]), saes.run(model, TEXT, ["m1"], without)[0], atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("family", ["neox-parallel", "llama", "gemma2", "granite", "opt"])
+def test_sites_add_up_in_every_family(family):
+    model = tiny.model(family)
+    width, sites = model.module.config.hidden_size, ["input", "a0", "m0", "r0"]
+    heads = saes.random_sae("z1", 32 if family != "opt" else 24)
+    features = attach(model, [*saes.random_saes(sites, width).values(), heads])
+    values = features.neurons().activations(TEXT)
+    ids = torch.tensor([[model.tokenizer.bos_token_id, *model.tokenizer(TEXT).input_ids]])
+    plain = model.module(ids, output_hidden_states=True)
+    assert_close(values["input"] + values["a0"] + values["m0"], plain.hidden_states[1][0], atol=1e-4, rtol=1e-4)
+    assert_close(values["r0"], plain.hidden_states[1][0], atol=1e-4, rtol=1e-4)
+    assert_close(features.logits(TEXT), plain.logits[0], atol=1e-4, rtol=0)
+
+
+def test_an_sae_of_centred_activations_ignores_a_constant_in_the_residual_stream():
+    shifted = tiny.module("gpt2")
+    shifted.transformer.wpe.weight.data += 3
+    models = tiny.model(), cp.load(shifted, tokenizer=tiny.tokenizer())
+    for flag, same in [(True, True), (False, False)]:
+        sae = saes.random_sae("r0", metadata={"model_from_pretrained_kwargs": {"center_writing_weights": flag}})
+        found = [attach(model, sae).activations(TEXT)["r0"] for model in models]
+        assert torch.allclose(*found, atol=1e-3) == same
+
+
+def test_an_sae_of_heads_with_folded_biases_sees_what_a_folded_model_gives():
+    folded = tiny.module("gpt2")
+    block = folded.transformer.h[0]
+    block.attn.c_attn.bias.data[48:] = -(block.ln_1.bias @ block.attn.c_attn.weight)[48:].detach()
+    flags = {"fold_ln": True, "fold_value_biases": True, "center_writing_weights": True}
+    sae = saes.random_sae("z0", metadata={"model_from_pretrained_kwargs": flags})
+    _, values = saes.run(cp.load(folded, tokenizer=tiny.tokenizer()), TEXT, ["z0"])
+    assert_close(attach(tiny.model(), sae).activations(TEXT)["z0"], sae.encode(values["z0"]), atol=1e-4, rtol=1e-4)
+
+
+def test_trained_saes_fit_their_own_sites_and_are_refused_at_others(tmp_path):
+    model, texts = tiny.model(), [row["clean"] for row in tiny.rows(200)]
+    options = {"kinds": ["z", "a", "r"], "features": 64, "k": 8, "steps": 150, "sampled_tokens": 500}
+    folder = cp.train_saes(model, tmp_path / "saes", texts, **options)
+    features = cp.attach_saes(model, folder, tiny.task(20, seed=1))
+    assert sorted(path.name for path in folder.iterdir()) == sorted(features.saes)
+    assert all(fit.explained_variance > 0.6 and 1 < fit.active_features <= 8 for fit in features.fit.values())
+    assert list(cp.attach_saes(model, folder, texts, layers=[1]).saes) == ["z1", "a1", "r1"]
+    again = cp.train_saes(model, tmp_path / "again", texts, **options, layers=[0])
+    assert cp.attach_saes(model, again, texts).saes["r0"].digest == features.saes["r0"].digest
+    for site, source in [("r1", "r0"), ("a0", "z0")]:
+        with pytest.raises(cp.InputError, match=f"at {site} .* fits {source} clearly better"):
+            cp.attach_saes(model, {site: folder / source}, texts)
+    with pytest.raises(cp.InputError, match="another model's"):
+        cp.attach_saes(model, saes.random_sae("r1"), texts)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: saes.random_sae("m5"), "has no site m5"),
+        (lambda: saes.random_sae("m0", 16), "reads 16 numbers"),
+        (lambda: [saes.random_sae("m0")] * 2, "Two SAEs"),
+        (lambda: saes.random_sae("m0", metadata={"hook_name": "blocks.0.mlp.hook_post"}), "cannot be attached"),
+        (lambda: saes.random_sae("m0", metadata={"hook_name": None}), "does not say where"),
+        (lambda: saes.random_sae("m0", metadata={"hook_name": "hook_embed"}), "adds positions"),
+        (lambda: saes.random_sae("m0", normalize_activations="expected_average_only_in"), "does not hold that scale"),
+        (lambda: "gpt2-small-res-bj", "Did you mean 'gpt2-small-res-jb'"),
+    ],
+)
+def test_what_cannot_be_attached_is_named(make, message):
+    with pytest.raises(cp.InputError, match=message):
+        attach(tiny.model(), make())
+
+
+def test_an_unknown_activation_is_not_taken_for_a_relu(tmp_path):
+    saes.random_sae("m0", 80, "standard").save_model(tmp_path)
+    config = json.loads((tmp_path / "cfg.json").read_text())
+    (tmp_path / "cfg.json").write_text(json.dumps(config | {"activation_fn_str": "tanh-relu"}))
+    with pytest.raises(cp.InputError, match="Unknown activation function"):
+        attach(planted.model(0), tmp_path)
+
+
+def test_names():
+    hooks = ["blocks.0.hook_resid_pre", "blocks.3.hook_resid_pre", "blocks.3.hook_resid_mid", "blocks.3.attn.hook_z"]
+    assert [site_of_hook(hook) for hook in hooks] == ["input", "r2", "mid3", "z3"]
+    names = ["resid_5/3036", "embed/7", " M3.F12@after subject", "a0.error", "r1.n4@2"]
+    assert [str(Node.parse(name)) for name in names] == [
+        "r5.f3036",
+        "input.f7",
+        "m3.f12@after subject",
+        "a0.error",
+        "r1.n4@2",
+    ]
