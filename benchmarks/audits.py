@@ -20,10 +20,14 @@ from .measure import GPT2, Figures, timed
 
 CIRCUITS = str(Path(sys.executable).with_name("circuits"))
 SCRIPT = """
-import circuit_plugin as cp
+import tempfile, circuit_plugin as cp
 model = cp.load({!r})
 train, test = cp.load_task("ioi", size={}).split()
-print(cp.evaluate(model, test, cp.discover(model, train, {!r}).top(300)).kl)
+found = cp.study(model, test, cp.discover(model, train, {!r}), circuit=300)
+with tempfile.TemporaryDirectory() as folder:
+    found.save(folder)
+    cp.draw(found, folder + "/circuit.png")
+print(found.data["result"]["kl"])
 """
 ZEROED = {"s-inhibition": [(7, 3), (7, 9), (8, 6), (8, 10)], "name-movers": [(9, 6), (9, 9), (10, 0)]}
 

@@ -12,6 +12,7 @@ BENCHMARKS = {
     "remote": "remote",
     **dict.fromkeys(["feature-circuits", "feature-speed", "behaviours"], "features"),
     "shift": "shift",
+    "report": "reports",
 }
 QUICK = ["speed", "growth", "mask-step", "lengths"]
 

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from .audit.audit import Audit
     from .evaluation.check import Check, check
     from .evaluation.compare import Comparison, compare
+    from .evaluation.controls import cross_evaluate, random_circuit
     from .evaluation.evaluate import evaluate
+    from .evaluation.mib import mib_curve
     from .evaluation.result import Result
     from .evaluation.roc import Roc, roc
     from .evaluation.smallest import smallest_circuit
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from .features.texts import load_labelled
     from .features.training import train_saes
     from .graph import Circuit, Graph, Ranking
+    from .graph.loading import load_edges
     from .graph.published import published_circuit
     from .methods.discover import discover
     from .methods.resample import resample
@@ -33,6 +36,9 @@ if TYPE_CHECKING:
     from .plugin.loading import load
     from .plugin.model import Model
     from .remote.server import Server
+    from .report.export import export
+    from .report.figures import draw
+    from .report.study import Study, study
     from .tasks.loading import load_task
     from .tasks.task import Pair, Task
 
@@ -53,6 +59,12 @@ _MODULES = {
     "features.shift": ["Shift"],
     "features.texts": ["load_labelled"],
     "features.training": ["train_saes"],
+    "evaluation.controls": ["cross_evaluate", "random_circuit"],
+    "evaluation.mib": ["mib_curve"],
+    "graph.loading": ["load_edges"],
+    "report.export": ["export"],
+    "report.figures": ["draw"],
+    "report.study": ["Study", "study"],
     "graph.published": ["published_circuit"],
     "graph": ["Circuit", "Graph", "Ranking"],
     "methods.discover": ["discover"],
@@ -86,21 +98,29 @@ __all__ = [
     "Roc",
     "Server",
     "Shift",
+    "Study",
     "Task",
     "attach_saes",
     "check",
     "compare",
+    "cross_evaluate",
     "discover",
+    "draw",
     "evaluate",
+    "export",
     "find_behaviours",
     "load",
+    "load_edges",
     "load_labelled",
     "load_task",
+    "mib_curve",
     "published_circuit",
+    "random_circuit",
     "record_activations",
     "resample",
     "roc",
     "smallest_circuit",
+    "study",
     "train_saes",
 ]
 

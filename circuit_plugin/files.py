@@ -1,6 +1,7 @@
 """Paths, local or on any fsspec URL, and writing so that a reader, or a crash, never sees half a file."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -125,6 +126,12 @@ def atomic(path: PathLike, durable: bool = True) -> Iterator[Path]:
             target.fs.mv(scratch.path, target.path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def inert(text: str) -> str:
+    """For a spreadsheet's cell: on one line, and never a formula."""
+    text = re.sub(r"[\x00-\x1f\x7f\x85\u2028\u2029]", " ", text).strip()
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:

@@ -13,12 +13,14 @@ from circuit_plugin.audit.features import steps_of
 from circuit_plugin.audit.finding import Finding
 from circuit_plugin.audit.partition import Made, Partition
 from circuit_plugin.audit.prompts import PARTS
+from circuit_plugin.audit.reports import write_overview
 from circuit_plugin.audit.store import digest
 from circuit_plugin.audit.verdict import CHECKS
 from circuit_plugin.audit.webhook import alert_not_audited
 
 from .feature_assets import behaviours, feature_circuit, saes, shift, shift_review
 from .names import POOL, Names
+from .pages import link
 
 Step = Callable[[Partition, dg.AssetExecutionContext], dg.MaterializeResult]
 DRIFT_FIGURES = ("behaviour", "baseline_faithfulness", "overlap", "weighted_overlap", "rank_correlation")
@@ -89,6 +91,18 @@ def drift(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeRe
     return dg.MaterializeResult(metadata=metadata, data_version=dg.DataVersion(version), check_results=checks)
 
 
+def report(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
+    """A page for each circuit that opens offline, with its curves and controls, and the overview of the audit."""
+    made, output = {method: partition.report(method) for method in partition.audit.methods}, partition.audit.output
+    shown: dict[str, Any] = {"overview": link(output, write_overview(partition.audit))}
+    for method, each in made.items():
+        shown[f"{method} report"] = link(output, partition.folder / method / "report.html")
+        shown[f"{method} circuit"] = dg.MetadataValue.md(
+            f"![The circuit](data:image/png;base64,{each.facts['picture']})"
+        )
+    return _result(made, [], shown)
+
+
 PARENTS: dict[Step, list[Step]] = {
     prompts: [],
     activations: [prompts],
@@ -96,6 +110,7 @@ PARENTS: dict[Step, list[Step]] = {
     circuit: [ranking],
     evaluation: [prompts, activations, circuit],
     drift: [circuit, evaluation],
+    report: [ranking, circuit, drift],
 }
 ON_FEATURES: dict[Step, list[Step]] = {
     saes: [],
@@ -110,7 +125,8 @@ def steps(audit: Audit) -> list[Step]:
     """Those that every audit has, then those that this one's file asks for."""
     asked = [step for step in ON_FEATURES if step.__name__ in steps_of(audit.settings)]
     needed = {*asked, *(parent for step in asked for parent in ON_FEATURES[step])}
-    return [*PARENTS, *(step for step in ON_FEATURES if step in needed)]
+    always = [step for step in PARENTS if step is not report or audit.settings.reports]
+    return [*always, *(step for step in ON_FEATURES if step in needed)]
 
 
 def assets(names: Names) -> Iterator[dg.AssetsDefinition]:

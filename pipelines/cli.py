@@ -28,6 +28,7 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
     """
     settings = cp.Audit.read(file)
     from circuit_plugin.audit.history import refresh_table
+    from circuit_plugin.audit.reports import write_overview
     from circuit_plugin.audit.webhook import alert_failed_checks
 
     from .run import bytes_to_record, outstanding, run_audit
@@ -53,6 +54,8 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
             failures.append({**_names(partition), "reason": reason})
     history = refresh_table(settings)
     alert_failed_checks(history)
+    if settings.settings.reports:
+        write_overview(settings, failures)
     findings = [finding for finding in history.findings if finding.state == "current"]
     print_audit(settings, findings, failures, as_json)
     raise typer.Exit(2 if failures else 1 if any(finding.failed for finding in findings) else 0)

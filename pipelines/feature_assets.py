@@ -7,6 +7,8 @@ import dagster as dg
 from circuit_plugin.audit.features import Outcome
 from circuit_plugin.audit.partition import Partition
 
+from .pages import link
+
 
 def saes(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
     """Sparse autoencoders for the checkpoint: those that the audit file names, or else trained for it."""
@@ -26,15 +28,18 @@ def feature_circuit(partition: Partition, _: dg.AssetExecutionContext) -> dg.Mat
         "completeness",
         "neuron_faithfulness",
     )
+    page = link(partition.audit.output, partition.folder / "features" / "report.html")
     least = min(fit["explained_variance"] for fit in facts["fit"].values())
-    return _result(outcome, {**{name: facts[name] for name in names}, "least explained variance": least})
+    return _result(
+        outcome, {**{name: facts[name] for name in names}, "least explained variance": least, "report": page}
+    )
 
 
 def shift_review(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
     """A probe, and the file in which to mark each of its strongest features as keep or remove."""
-    return _result(
-        partition.features.shift_review(), {"file": dg.MetadataValue.path(str(partition.features.review_path))}
-    )
+    outcome, file = partition.features.shift_review(), partition.features.review_path
+    page = link(partition.audit.output, file.with_suffix(".html"))
+    return _result(outcome, {"file": dg.MetadataValue.path(str(file)), "page": page})
 
 
 def shift(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:

@@ -11,7 +11,7 @@ from circuit_plugin.audit.partition import Partition
 from circuit_plugin.audit.weights import release_model
 from circuit_plugin.files import make_folder
 
-from .assets import drift, steps
+from .assets import drift, report, steps
 from .definitions import audit_definitions, worker_job
 from .instance import NO_TELEMETRY, enter_instance
 from .names import Names, partition_key
@@ -87,7 +87,7 @@ def _on_workers(audit: Audit, instance: dg.DagsterInstance, partitions: list[Par
     names = Names(audit)
 
     def execute(partition: Partition, last: bool) -> str | None:
-        chosen = [names.asset(step.__name__) for step in steps(audit) if (step is drift) == last]
+        chosen = [names.asset(step.__name__) for step in steps(audit) if (step in (drift, report)) == last]
         tags = {"dagster/partition": str(partition_key(partition))}
         job = dg.reconstructable(worker_job)
         with dg.execute_job(job, instance, QUIET, tags, asset_selection=chosen) as result:

@@ -16,6 +16,7 @@ from .automation import REQUEST
 from .definitions import audit_definitions, celery_addresses
 from .instance import enter_instance, own_home
 from .names import Names
+from .pages import ADDRESS_VARIABLE, serve_pages
 
 HOST = "127.0.0.1"
 UNFINISHED = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
@@ -37,6 +38,9 @@ def serve_ui(audit: Audit, port: int) -> None:
             Names(audit).register(instance, audit)
             if home == own_home(audit):
                 _end_interrupted_runs(instance)
+        if ADDRESS_VARIABLE not in os.environ:
+            os.environ[ADDRESS_VARIABLE] = serve_pages(audit.output, HOST, port + 1)
+        print(f"The audit's overview will be at {os.environ[ADDRESS_VARIABLE]}", flush=True)
         warnings.simplefilter("ignore", dg.SupersessionWarning)  # Its successor, `dg dev`, is another package.
         where = ["--module-name", "pipelines.definitions", "--working-directory", str(home)]
         _run_module("dagster", "dev", *where, "--host", HOST, "--port", str(port))

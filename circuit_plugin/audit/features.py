@@ -67,6 +67,9 @@ class FeatureSteps:
         return facts["files"], {"folder": str(folder)}, reused
 
     def feature_circuit(self) -> Outcome:
+        from ..features.circuit import FeatureCircuit
+        from ..report.pages import write_feature_report
+
         partition, options = self.partition, self.settings.feature_circuit
         assert options is not None
         stamp = self._stamp("feature_circuit")
@@ -83,15 +86,15 @@ class FeatureSteps:
             return evaluation
 
         entry, facts, reused = self._make("feature-circuit", ".json", make, pairs, self._inputs(options))
-        folder = partition.folder / "features"
-        _publish(folder / "circuit.json", entry.path.read_bytes())
-        _publish(folder / "evaluation.json", json.dumps(facts, indent=1).encode())
+        write_feature_report(FeatureCircuit.load(entry.path), facts, partition.folder / "features")
         return self._done(
             "feature_circuit", stamp, (entry.key, facts, reused), partition.folder / "features/circuit.json"
         )
 
     def shift_review(self) -> Outcome:
         """The probe and its features' evidence. The file for decisions is made from them if it is not there."""
+        from ..report.pages import write_review_page
+
         options = self.settings.shift
         assert options is not None
 
@@ -107,6 +110,7 @@ class FeatureSteps:
         stale = not reused and self.settings.saes.source is None and not _has_decisions(self.review_path)
         if stale or not self.review_path.exists():
             write_bytes(self.review_path, entry.path.read_bytes())
+        write_review_page(self.review_path)
         return entry.key, facts, reused
 
     def shift(self) -> Outcome:

@@ -93,7 +93,7 @@ class History:
             settings.device,
             settings.remote and served_as(checkpoint),
         )
-        return digest(model, self.settings_key(task, method), limits, code_version(*EVERY_PACKAGE))
+        return digest(model, self.settings_key(task, method), limits, settings.reports, code_version(*EVERY_PACKAGE))
 
     @cached_property
     def named(self) -> str | None:

@@ -6,16 +6,18 @@ copies the result to a folder named after the checkpoint, the task and the metho
 
 from __future__ import annotations
 
+import base64
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import choose
-from ..files import code_version, has_content, write_bytes
+from ..files import code_version, has_content, write_bytes, write_text
 from ..graph import Circuit, Ranking
-from ..graph.ranking import load_edges
+from ..graph.loading import load_edges
 from ..tasks.storage import load_prompts
 from .caches import Cache
 from .drift import drift
@@ -39,6 +41,8 @@ FILES = {
     "circuit": "circuit.json",
     "evaluation": "evaluation.json",
     "drift": "drift.json",
+    "study": "study.json",
+    "report": "report.html",
 }
 TOP_EDGES = 10
 
@@ -121,18 +125,37 @@ class Partition:
         """Compare each method's circuit with the baseline's, add that to the history, and raise any alert."""
         return drift(self)
 
+    def report(self, method: str) -> Made:
+        """The page, and the study that it is made from."""
+        from ..report.study import Study, study
+
+        ranking, circuit = self.ranking(method), self.circuit(method)
+
+        def measure(path: Path) -> Facts:
+            work = partial(study, circuit=Circuit.load(circuit.entry.path), **self._evaluation_settings(method))
+            data = self._run(work, "test", method, Ranking.load(ranking.entry.path)).data
+            write_text(path, json.dumps(data))
+            return {"sizes": len(data["curve"])}
+
+        def render(path: Path) -> Facts:
+            from ..report.figures import draw
+
+            found = Study.load(measured.entry.path)
+            write_text(path, found.html())
+            return {"picture": base64.b64encode(draw(found).encoded("png")).decode()}
+
+        measured = self._publish("study", method, self._make(self.entry("study", method), measure))
+        return self._publish("report", method, self._make(self.entry("report", method), render))
+
     def measure(self, circuit: Entry, method: str) -> Made:
         """Evaluate a stored circuit, this checkpoint's or another's, on the test pairs."""
 
         def make(path: Path) -> Facts:
             from ..evaluation.evaluate import evaluate
 
-            chosen = self._methods[method]
-            settings = {name: chosen.options[name] for name in ("batch_size", "memory") if name in chosen.options}
-            work = partial(
-                evaluate, unrelated=self._unrelated(method, 1), resume=self.audit.store.folder / "progress", **settings
+            result = self._run(
+                partial(evaluate, **self._evaluation_settings(method)), "test", method, Circuit.load(circuit.path)
             )
-            result = self._run(work, "test", method, Circuit.load(circuit.path))
             result.save(path)
             gaps = result.pair_gap
             figures = ("metric_name", "metric", "kl", "faithfulness", "model_metric", "empty_metric")
@@ -165,21 +188,25 @@ class Partition:
         )
 
     def entry(self, step: str, method: str) -> Entry:
-        """Where a method's "ranking", "circuit" or "evaluation" is stored, whether or not it is there yet."""
+        """Where a method's "ranking", "circuit", "evaluation", "study" or "report" is, or will be, stored."""
         chosen, store = self._methods[choose("method", method, self._methods)], self.audit.store
         pairs = self.prompts("train").facts["content"]
         ranking = digest(self.weights.key, pairs, chosen.key, code_version("methods", *RUNNING))
         if step == "ranking":
             return store.entry(step, ranking, ".parquet")
         circuit = digest(ranking, chosen.edges)
-        return store.entry(step, circuit) if step == "circuit" else self._evaluation_entry(circuit)
+        if step in ("circuit", "evaluation"):
+            return store.entry(step, circuit) if step == "circuit" else self._evaluation_entry(circuit)
+        study = digest(self._evaluation_entry(circuit).key, code_version("report/study.py"))
+        page = digest(study, code_version("report", "report/templates/*.*"))
+        return store.entry(step, study) if step == "study" else store.entry(step, page, ".html")
 
     def is_intact(self, history: History) -> bool:
         """Whether every result is stored and copied to this partition's folder, and no cache is damaged."""
         if not all(self._prompts_entry(part).facts() for part in PARTS):
             return False
         for method in self._methods:
-            for step in ("ranking", "circuit", "evaluation"):
+            for step in ("ranking", "circuit", "evaluation", *("study", "report") * self.audit.settings.reports):
                 entry = self.entry(step, method)
                 if not entry.facts() or not has_content(self.folder / method / FILES[step], entry.path.read_bytes()):
                     return False
@@ -229,6 +256,10 @@ class Partition:
         """A method's own metric or ablation can need other tokens than the task's."""
         own = {"metric", "ablation"} & set(self._methods[method].options)
         return bool(self.caches()) and not own and not self.audit.settings.remote
+
+    def _evaluation_settings(self, method: str) -> dict[str, Any]:
+        limits = {name: x for name, x in self._methods[method].options.items() if name in ("batch_size", "memory")}
+        return {**limits, "unrelated": self._unrelated(method, 1), "resume": self.audit.store.folder / "progress"}
 
     def _unrelated(self, method: str, half: int) -> list[Task]:
         return [task.split(seed=self.audit.settings.seed)[half] for task in self._methods[method].unrelated]

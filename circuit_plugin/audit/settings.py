@@ -114,6 +114,7 @@ class Settings(_Table):
     remote: bool = False
     activations: bool | None = None
     cache_gigabytes: Annotated[float, Field(gt=0)] = 50
+    reports: bool = True
     watch: bool = True
     schedule: str | None = None
     timezone: str = "UTC"

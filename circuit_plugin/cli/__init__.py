@@ -8,6 +8,7 @@ from . import features
 from .check import check
 from .discover import discover
 from .evaluate import evaluate
+from .exchange import compare, export, report
 
 app = typer.Typer(
     help="Find, evaluate and audit the circuits behind a language model's behaviour.",
@@ -15,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (check, discover, evaluate):
+for command in (check, discover, evaluate, compare, report, export):
     app.command()(command)
 app.add_typer(features.app, name="features")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from ..errors import InputError, choose, share
-from ..files import make_folder
+from ..files import make_folder, write_text
 from ..methods.catalogue import DEFAULT_METHOD, METHODS, aimed_at, method_options
 from . import options as o
 from .summary import out as terminal
@@ -23,7 +23,7 @@ def discover(
     task: o.TaskName,
     out: Annotated[Path, Option(help="The folder for the ranking, the circuit and its evaluation.")],
     method: Annotated[str, _method(help=", ".join(METHODS))] = DEFAULT_METHOD,
-    edges: Annotated[int | None, Option(min=1, help="The circuit's size. Default: the method's own, or 300.")] = None,
+    edges: o.Edges = None,
     faithfulness: Annotated[float | None, Option(help="Take the smallest circuit that reaches this.")] = None,
     effort: Annotated[float | None, _method(help="learned: a multiple of the default work.")] = None,
     steps: Annotated[int | None, _method(help="eap-ig, edge-pruning, subnetwork-probing.")] = None,
@@ -33,6 +33,7 @@ def discover(
     start: Annotated[Path | None, _method(help="edge-pruning: a ranking file to start from.")] = None,
     other: Annotated[list[str] | None, _method("--set", help="NAME=VALUE for any other option.")] = None,
     train_pairs: Annotated[int | None, Option(min=1, help="Discover on at most this many pairs.")] = None,
+    extras: o.Extras = None,
     split_by: o.SplitBy = None,
     granularity: o.Granularity = "qkv",
     positions: o.Positions = None,
@@ -58,6 +59,8 @@ def discover(
     """Split a task, find its circuit on one half and evaluate it on the other. Run it again to resume."""
     given = dict(locals())
     choose("method", method, METHODS)
+    for name in extras or ():
+        choose("extra", name, ("minimality", "stability", "exact", "mib"))
     if faithfulness is not None:
         share("faithfulness", faithfulness)
     whole, others = o.task_of(given), [each.split(seed=seed) for each in o.unrelated_of(given)]
@@ -87,17 +90,29 @@ def discover(
     else:
         circuit = cp.smallest_circuit(loaded, validation, ranking, faithfulness, memory=memory)
     circuit.save(out / "circuit.json")
-    result = cp.evaluate(loaded, test, circuit, memory=memory, resume=out, unrelated=[held for _, held in others])
-    result.save(out / "evaluation.json")
+    held_out = [held for _, held in others]
+    found = cp.study(
+        loaded,
+        test,
+        ranking,
+        circuit=circuit,
+        train=train,
+        extras=extras or (),
+        unrelated=held_out,
+        memory=memory,
+        resume=out,
+    )
+    result, page = found.data["result"], found.save(out)
+    write_text(out / "evaluation.json", json.dumps(result, indent=1))
     if as_json:
-        print_json({**result.to_dict(), "top_edges": circuit.edges[:10], "out": str(out)})
+        print_json({**result, "top_edges": circuit.edges[:10], "out": str(out)})
     else:
-        print_result(result.to_dict(), circuit, "held-out pairs")
-        terminal.print(f"\nSaved in {out}: ranking.parquet, circuit.json, evaluation.json", soft_wrap=True)
+        print_result(result, circuit)
+        terminal.print(f"\nSaved in {out}. The report is {page}", soft_wrap=True)
 
 
 def _method_options(given: dict[str, Any]) -> dict[str, Any]:
-    from ..graph.ranking import load_edges
+    from ..graph.loading import load_edges
 
     options = {name: given[name] for name in ("effort", "steps", "tau", "order") if given[name] is not None}
     for name in ("candidates", "start"):

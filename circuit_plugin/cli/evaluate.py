@@ -12,7 +12,8 @@ from .summary import print_json, print_result
 def evaluate(
     model: o.ModelName,
     task: o.TaskName,
-    circuit: Annotated[Path, Option(help="A circuit.json.")],
+    circuit: Annotated[Path, Option(help="A circuit.json, a ranking.parquet, or a graph of EAP-IG or MIB.")],
+    edges: o.Edges = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
     metric: o.Metric = None,
@@ -36,10 +37,14 @@ def evaluate(
     given = dict(locals())
     import circuit_plugin as cp
 
-    edges, pairs, others = cp.Circuit.load(circuit), o.task_of(given), o.unrelated_of(given)
+    from ..graph.loading import as_circuit
+
+    saved, pairs, others = cp.load_edges(circuit), o.task_of(given), o.unrelated_of(given)
     loaded = cp.load(model, **o.model_options(given))
-    result = cp.evaluate(loaded, pairs, edges, memory=memory, unrelated=others).to_dict()
+    # Another tool's graph does not say whether its model has grouped queries.
+    chosen = as_circuit(saved if saved.graph.finest == loaded.graph else cp.load_edges(circuit, loaded), edges)
+    result = cp.evaluate(loaded, pairs, chosen, memory=memory, unrelated=others).to_dict()
     if as_json:
         print_json(result)
     else:
-        print_result(result, edges, "pairs")
+        print_result(result, chosen)

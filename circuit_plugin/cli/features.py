@@ -94,7 +94,8 @@ def circuit(
     given = dict(locals())
     choose("method", method, ("ig", "attribution"))
     whole, folder = o.task_of(given), make_folder(out)
-    from ..features.jobs import circuit_job, save_circuit_job
+    from ..features.jobs import circuit_job
+    from ..report.pages import write_feature_report
     from ..tasks.encoding import usable_task
 
     attached = _attach(given, whole)
@@ -104,7 +105,7 @@ def circuit(
         name: given[name] for name in ("nodes", "threshold", "method", "positions", "texts", "annotations", "memory")
     }
     found, evaluation = circuit_job(attached, first[:train_pairs], second, **options)
-    save_circuit_job(found, evaluation, folder)
+    write_feature_report(found, evaluation, folder)
     if as_json:
         print_json(evaluation)
     else:
@@ -159,7 +160,11 @@ def shift(
     if automatic:
         selection = job.choose_by_spurious_labels(others, automatic)
     elif not (selection := job.reviewed(review, annotations=annotations)):  # type: ignore[assignment]
-        waiting = f"Fill in the `decision` column of {review} with keep or remove, and run this again."
+        from ..report.pages import write_review_page
+
+        waiting = (
+            f"Fill in the `decision` column of {review}, by hand or in {write_review_page(review)}, and run this again."
+        )
         return (
             print_json({"review": str(review), "waiting": True}) if as_json else terminal.print(waiting, soft_wrap=True)
         )

@@ -39,12 +39,14 @@ def print_audit(audit: Audit, findings: list[Finding], failures: list[dict[str, 
     if len(findings) == 1:
         from ..graph import Circuit
 
-        print_result(evaluation(folders[0]), Circuit.load(folders[0] / "circuit.json"), "held-out pairs")
+        print_result(evaluation(folders[0]), Circuit.load(folders[0] / "circuit.json"))
         out.print()
     for outcome in on_features:
         out.print(f"{outcome['checkpoint']}: {one_line(outcome)}", soft_wrap=True)
     _print_findings(findings, failures)
-    out.print(f"Saved in {output}", soft_wrap=True)
+    out.print(
+        f"Saved in {output}" + f". The overview is {output / 'index.html'}" * audit.settings.reports, soft_wrap=True
+    )
 
 
 def _print_findings(findings: list[Finding], failures: list[dict[str, str]]) -> None:

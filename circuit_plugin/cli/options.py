@@ -43,6 +43,10 @@ Unrelated = Annotated[list[str] | None, _task(help="A task that the circuit shou
 Granularity = Annotated[str, Option(help="qkv (heads with separate inputs), head or layer.")]
 Positions = Annotated[str | None, Option(help="token or span: tell the positions of an edge apart.")]
 SplitBy = Annotated[str | None, Option(help="What the splits may not share: prompt, clean or template.")]
+Edges = Annotated[
+    int | None, Option(min=1, help="The circuit's size. Default: the file's or the method's own, or 300.")
+]
+Extras = Annotated[list[str] | None, Option("--with", help="Add to the report: minimality, stability, exact or mib.")]
 Seed = Annotated[int, Option(min=0, help="Fixes generated pairs, splits and masks.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..errors import listing
+from ..report.words import is_held_out
 
 if TYPE_CHECKING:
     from ..graph import Circuit
@@ -35,9 +36,10 @@ def _faithfulness(value: float | None) -> str:
     return "none: the model does not show this behaviour" if value is None else f"{value:.3f}"
 
 
-def print_result(result: dict[str, Any], circuit: Circuit, pairs: str) -> None:
-    """`result` is `Result.to_dict()`, and `pairs` says what its pairs are, such as "held-out pairs"."""
+def print_result(result: dict[str, Any], circuit: Circuit | None) -> None:
+    """`result` is `Result.to_dict()`. With its circuit, the top edges are listed too."""
     provenance, found = result["provenance"], result["discovery"]
+    pairs = "held-out pairs" if is_held_out(found, provenance) else "pairs"
     task, ablation = provenance["task"], provenance["ablation"]
     empty = "corrupted" if ablation == "corrupted" else f"all {ablation}-ablated"
     asked = "" if result["edges_asked"] is None else f" ({result['edges_asked']:,} asked for)"
@@ -45,7 +47,7 @@ def print_result(result: dict[str, Any], circuit: Circuit, pairs: str) -> None:
         "Model": provenance["model"]["name"],
         "Task": f"{task['name']}, {result['pairs']:,} {pairs}, {ablation} ablation",
         "Method": f"{found['method']}, on {found['task']['pairs']:,} pairs" if "method" in found else "",
-        "Circuit": f"{result['edges']:,} of {len(circuit.graph):,} edges{asked}, {result['nodes']:,} nodes",
+        "Circuit": f"{result['edges']:,} of {result['edges_in_graph']:,} edges{asked}, {result['nodes']:,} nodes",
         result["metric_name"]: (
             f"circuit {result['metric']:.3f}   clean {result['model_metric']:.3f}   "
             f"{empty} {result['empty_metric']:.3f}"
@@ -53,6 +55,10 @@ def print_result(result: dict[str, Any], circuit: Circuit, pairs: str) -> None:
         "KL": f"circuit {result['kl']:.3f}   {empty} {result['empty_kl']:.3f}",
         "Faithfulness": _faithfulness(result["faithfulness"]),
     }
+    if ends := result["intervals"]["faithfulness"]:
+        facts["Faithfulness"] += " (95% interval {:.3f} to {:.3f})".format(*ends)
+    if result["over_optimised"]:
+        facts["Faithfulness"] += ": over-optimised. Far above 1 is less like the model, not better"
     for other in result["unrelated"]:
         facts[f"  on {other['task']}"] = _faithfulness(other["faithfulness"])
     if skipped := task["skipped_rows"]:
@@ -66,9 +72,9 @@ def print_result(result: dict[str, Any], circuit: Circuit, pairs: str) -> None:
         out.print(f"\nLikeliest tokens after {sample['prompt'][-100:]!r}", style="bold")
         runs = {"model": "model", "circuit": "circuit", empty: "empty"}
         print_facts({f"  {name}": listing(map(repr, sample[key])) for name, key in runs.items()})
-    if not len(circuit):
+    if not result["edges"]:
         out.print("\nThe circuit is empty: none of its edges leads from the input to the logits. Ask for more.")
-    elif circuit.scores is not None:
+    elif circuit is not None and circuit.scores is not None:
         out.print(f"\nTop edges, by {found.get('ranked_by', 'score')}", style="bold")
         best = circuit.graph.names(circuit.indices[:TOP_EDGES])
         for name, score in zip(best, circuit.scores, strict=False):

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ..plugin.model import Model
     from ..tasks.task import Task
 
-SHOWN_PAIRS = 3
+SHOWN_PAIRS = 5
 TOP_TOKENS = 3
 
 
@@ -45,26 +45,35 @@ def evaluate(model: Model, task: Task, circuits: Circuit | Sequence[Circuit], **
         unrelated: Other tasks to measure the circuits on as well, for `result.unrelated`.
         batch_size, memory, activations, resume: As for `discover`.
     """
+    unrelated = settings.pop("unrelated", None)
+    many = list(circuits) if isinstance(circuits, Sequence) and not isinstance(circuits, str) else [circuits]
+    with experiment_for(model, task, many, settings) as experiment:
+        results = with_unrelated(experiment, measure(experiment, many), unrelated)
+    return results[0] if isinstance(circuits, Circuit) else results
+
+
+def experiment_for(
+    model: Model, task: Task, circuits: list[Any], settings: dict[str, Any], granularity: str = "qkv"
+) -> Experiment:
+    """With the positions of these circuits and, unless the task or the settings name one, their ablation."""
     for name in settings:
         choose("option", name, ["metric", "ablation", "unrelated", "batch_size", "memory", "activations", "resume"])
-    unrelated = task_list(settings.pop("unrelated", None))
-    many = list(circuits) if isinstance(circuits, Sequence) and not isinstance(circuits, str) else [circuits]
-    for circuit in many:
+    for circuit in circuits:
         if not isinstance(circuit, Circuit):
             raise InputError(
                 f"Cannot evaluate a {type(circuit).__name__}. Give a circuit, such as ranking.top(300), "
                 "Circuit.load(path) or Circuit.from_edges(model, names)."
             )
     if settings.get("ablation") is None and getattr(task, "ablation", None) is None:
-        settings["ablation"] = _agreed("ablation", [circuit.provenance.get("ablation") for circuit in many])
-    positions = _agreed("kind of positions", [circuit.graph.positions for circuit in many])
-    with Experiment(model, task, positions=positions, **settings) as experiment:
-        others = [experiment.sibling(other) for other in unrelated]
-        results = measure(experiment, many)
-        if others:
-            elsewhere = zip(*(measure(other, many) for other in others), strict=True)
-            results = [replace(result, unrelated=each) for result, each in zip(results, elsewhere, strict=True)]
-    return results[0] if isinstance(circuits, Circuit) else results
+        settings = {**settings, "ablation": _agreed("ablation", [x.provenance.get("ablation") for x in circuits])}
+    positions = _agreed("kind of positions", [circuit.graph.positions for circuit in circuits])
+    return Experiment(model, task, positions=positions, granularity=granularity, **settings)
+
+
+def with_unrelated(experiment: Experiment, results: list[Result], tasks: Task | Sequence[Task] | None) -> list[Result]:
+    """The results with their circuits also measured on these other tasks."""
+    elsewhere = [measure(experiment.sibling(task), [each.circuit for each in results]) for task in task_list(tasks)]
+    return [replace(result, unrelated=tuple(others)) for result, *others in zip(results, *elsewhere, strict=True)]
 
 
 def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]:
@@ -75,7 +84,7 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
     per_token = token_bytes(experiment.graph, experiment.config, gradients=False)
     state = experiment.run("Evaluating", _measure, {"circuits": tables}, per_token=per_token)
     table, top, tokenizer = state["table"], state["top"].tolist(), experiment.model.tokenizer
-    provenance, results = experiment.provenance(), []
+    provenance, results, rows = experiment.provenance(), [], [example["row"] for example in experiment.examples]
     for run, circuit in enumerate(circuits, 2):
         predictions = [
             {
@@ -89,7 +98,7 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
             for pair, each in enumerate(experiment.examples[:SHOWN_PAIRS])
         ]
         arrays = table[run, 0], table[run, 1], table[0, 0], table[1, 0], table[1, 1]
-        results.append(Result(circuit, experiment.metric.name, *arrays, predictions, provenance))
+        results.append(Result(circuit, experiment.metric.name, *arrays, predictions, provenance, rows))
     return results
 
 

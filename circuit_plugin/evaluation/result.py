@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import stdtrit
 
 from ..files import PathLike, write_text
+from ..graph.display import html_table
 from ..graph.storage import header
+from .intervals import interval
+from .limits import OVER_OPTIMISED
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from jaxtyping import Float
 
     from ..graph import Circuit
@@ -49,6 +54,8 @@ class Result:
     top_tokens: list[dict[str, Any]]
     """For the first pairs: the likeliest tokens of the "model", the "circuit" and the "empty" circuit."""
     provenance: dict[str, Any]
+    rows: list[int]
+    """Where each pair stands in its source."""
     unrelated: tuple[Result, ...] = ()
     """The same circuit on each of the unrelated tasks that were given."""
 
@@ -88,6 +95,18 @@ class Result:
         return (self.metric - self.empty_metric) / (self.model_metric - self.empty_metric)
 
     @property
+    def over_optimised(self) -> bool:
+        """Whether the circuit goes well beyond the model, which makes it less like the model, not better."""
+        return (self.faithfulness or 0) > OVER_OPTIMISED
+
+    @cached_property
+    def intervals(self) -> dict[str, tuple[float, float] | None]:
+        """The 95% bootstrap intervals, over pairs, of "metric", "kl" and "faithfulness"."""
+        gained, gap = (values - self.pair_empty_metric for values in (self.pair_metric, self.pair_model_metric))
+        share = None if self.faithfulness is None else interval(gained, gap)
+        return {"metric": interval(self.pair_metric), "kl": interval(self.pair_kl), "faithfulness": share}
+
+    @property
     def pairs(self) -> int:
         return len(self.pair_metric)
 
@@ -106,14 +125,29 @@ class Result:
             notes.append(f"found on other weights, those of {found['model']['name']}")
         return notes
 
+    def figures(self) -> dict[str, Any]:
+        """The circuit's size and its means, with their intervals."""
+        means = {name: getattr(self, name) for name in ("metric", "kl", "faithfulness", "intervals", "over_optimised")}
+        return {**means, "edges": len(self.circuit), "nodes": len(self.circuit.nodes)}
+
+    def to_table(self) -> pa.Table:
+        """A row for each pair."""
+        import pyarrow as pa
+
+        names = ("metric", "kl", "model_metric", "empty_metric", "empty_kl")
+        return pa.table({"row": self.rows, **{name: getattr(self, f"pair_{name}") for name in names}})
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), self.to_table(), self.pairs)
+
     def to_dict(self) -> dict[str, Any]:
         figures = ["metric", "kl", "faithfulness", "model_metric", "empty_metric", "empty_kl", "pairs", "skipped"]
         return {
             "metric_name": self.metric_name,
             **{name: getattr(self, name) for name in figures},
-            "edges": len(self.circuit),
+            **self.figures(),
             "edges_asked": self.circuit.provenance.get("edges_asked"),
-            "nodes": len(self.circuit.nodes),
+            "edges_in_graph": len(self.circuit.graph),
             "top_tokens": self.top_tokens,
             "differences": self.differences,
             "unrelated": [
@@ -129,7 +163,11 @@ class Result:
         write_text(path, json.dumps(self.to_dict(), indent=1))
 
     def __repr__(self) -> str:
-        faithfulness = "None" if self.faithfulness is None else f"{self.faithfulness:.3f}"
+        faithfulness = (
+            "None"
+            if self.faithfulness is None
+            else f"{self.faithfulness:.3f}" + " (over-optimised)" * self.over_optimised
+        )
         return (
             f"Result({len(self.circuit):,} edges, {self.metric_name}={self.metric:.3f}, kl={self.kl:.3f}, "
             f"faithfulness={faithfulness}, {self.pairs:,} pairs)"

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import positive, whole_number
 from ..files import PathLike, as_path, write_text
+from ..graph.display import html_table
 from ..graph.storage import Provenance, check_format, reading, stamp
 from .names import Node
 
 if TYPE_CHECKING:
     import networkx as nx
+    import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,18 @@ class FeatureCircuit:
         for name, effect in self.edges.items():
             graph.add_edge(*name.split("->"), effect=effect)
         return graph
+
+    def to_table(self) -> pa.Table:
+        """A row for each node."""
+        import pyarrow as pa
+
+        labels = [self.cards.get(Node.parse(name).anywhere, Card()).label for name in self.effects]
+        return pa.table(
+            {"node": self.nodes, "effect": list(self.effects.values()), "label": pa.array(labels, pa.string())}
+        )
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), self.to_table(), len(self))
 
     def to_dict(self) -> dict[str, Any]:
         return {**stamp("feature-circuit"), **asdict(self)}

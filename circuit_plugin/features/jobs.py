@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..files import write_text
 from .attribution import MAX_CONNECTED
 from .behaviours import find_behaviours, save_behaviours
 from .names import Node
@@ -42,16 +40,14 @@ def circuit_job(
     circuit = features.describe(replace(circuit, edges=strongest.edges), passages, annotations=labels)
     neurons = features.neurons()
     rivals = neurons.rank(train, method, positions=positions, memory=memory).top(len(circuit))
+    smaller = sorted({round(len(circuit) * share) for share in (0.05, 0.125, 0.25, 0.5)} - {0, len(circuit)})
+    curve = [each.to_dict() for each in features.evaluate(test, [*map(ranking.top, smaller), circuit], memory=memory)]
     return circuit, {
-        **features.evaluate(test, circuit, memory=memory).to_dict(),
+        **curve[-1],
+        "curve": [{name: value for name, value in each.items() if name != "provenance"} for each in curve],
         "neuron_faithfulness": neurons.evaluate(test, rivals, memory=memory).faithfulness,
         "fit": {site: vars(fit) for site, fit in features.fit.items()},
     }
-
-
-def save_circuit_job(circuit: FeatureCircuit, evaluation: dict[str, Any], folder: Path) -> None:
-    circuit.save(folder / "circuit.json")
-    write_text(folder / "evaluation.json", json.dumps(evaluation, indent=1))
 
 
 def behaviours_job(features: FeatureModel, texts: Any, path: Path, **options: Any) -> list[Behaviour]:

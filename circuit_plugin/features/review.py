@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import csv
 import io
-import re
 from collections.abc import Mapping
 
 from ..errors import InputError, choose
-from ..files import PathLike, as_path, write_text
+from ..files import PathLike, as_path, inert, write_text
 from ..graph.storage import FORMAT_VERSION
 from ..tasks.cells import as_text, column_key, flatten
 from ..tasks.readers import read_file
 from .circuit import Card
 from .names import Node
+
+COLUMNS = ("decision", "feature", "effect", "label", "promotes", "passages", "link", "reason", "saes")
 
 
 def write_review(
@@ -24,12 +25,12 @@ def write_review(
         raise InputError(f"{path} exists, and may hold decisions. Move it away, or choose another name.")
     table = io.StringIO()
     rows = csv.writer(table)
-    rows.writerow(["decision", "feature", "effect", "label", "promotes", "passages", "link", "reason", "saes"])
+    rows.writerow(COLUMNS)
     for name, effect in effects.items():
         card = cards[name]
         passages = " | ".join("{before}[[{token}]]{after}".format(**passage) for passage in card.passages)
         evidence = [card.label or "", " ".join(map(repr, card.promotes)), passages, card.link or ""]
-        rows.writerow(["", name, f"{effect:.4g}", *map(_inert, evidence), "", _tie(saes[Node.parse(name).site])])
+        rows.writerow(["", name, f"{effect:.4g}", *map(inert, evidence), "", _tie(saes[Node.parse(name).site])])
     write_text(path, "\ufeff" + table.getvalue())  # The mark tells Excel that this is UTF-8.
 
 
@@ -57,12 +58,13 @@ def read_review(path: PathLike, saes: Mapping[str, str] | None) -> dict[str, str
     return decisions
 
 
+def review_rows(path: PathLike) -> list[dict[str, str]]:
+    """The file as it stands, for its page."""
+    records = read_file(as_path(path), lambda name: column_key(name) == "feature")
+    rows = [dict.fromkeys(COLUMNS, "") | {column_key(k): str(v or "") for k, v in row.items()} for _, row in records]
+    return [row | {"decision": row["decision"].strip().lower()} for row in rows]
+
+
 def _tie(saes: str) -> str:
     """The format's version and the SAEs' digest. A spreadsheet would take a bare digest for a number."""
     return f"v{FORMAT_VERSION}-{saes}"
-
-
-def _inert(text: str) -> str:
-    """On one line, and never a formula."""
-    text = re.sub(r"[\x00-\x1f\x7f\x85\u2028\u2029]", " ", text).strip()
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, whole_number
 from ..files import PathLike, as_path, write_text
+from .display import SHOWN_ROWS, html_table
 from .graph import Graph
 from .storage import Provenance, header, read_header, reading
 
 if TYPE_CHECKING:
     import networkx as nx
+    import pyarrow as pa
     from jaxtyping import Bool, Float, Int
 
 
@@ -33,7 +35,8 @@ class Circuit:
         if isinstance(edges, str):
             raise InputError(f"edges is the one string {edges!r}. Give a list of edge names.")
         graph = _graph_of(model, granularity)
-        return cls(graph, graph.indices(dict.fromkeys(edges)))
+        known = {"d_model": model.module.config.get_text_config().hidden_size} if hasattr(model, "module") else {}
+        return cls(graph, graph.indices(dict.fromkeys(edges)), None, known)
 
     @classmethod
     def full(cls, model: Any) -> Circuit:
@@ -84,6 +87,15 @@ class Circuit:
         scores = None if self.scores is None else self.scores[live]
         return replace(self, indices=self.indices[live], scores=scores)
 
+    def top(self, edges: int) -> Circuit:
+        """Its first `edges` edges, less those that then cannot affect the result."""
+        best = slice(whole_number("The number of edges", edges, least=0))
+        scores, provenance = (
+            None if self.scores is None else self.scores[best],
+            {**self.provenance, "edges_asked": int(edges)},
+        )
+        return Circuit(self.graph, self.indices[best], scores, provenance).prune()
+
     def complement(self) -> Circuit:
         """Every other edge: the model with this circuit knocked out."""
         return replace(self, indices=np.flatnonzero(~self.kept), scores=None)
@@ -107,6 +119,26 @@ class Circuit:
             for target in [graph.senders[node] for node in np.flatnonzero(graph.computes[v])] or ["logits"]:
                 result.add_edge(graph.senders[u], target, key=name, **details)
         return result
+
+    def to_table(self) -> pa.Table:
+        """A row for each edge, best first: its name, its two ends, and any span and score."""
+        import pyarrow as pa
+
+        graph, (spans, senders, receivers) = self.graph, self.graph.ends(self.indices)
+        columns = {"edge": pa.array(self.edges, pa.string())}
+        for name, names, numbers in [
+            ("sender", graph.senders, senders),
+            ("receiver", graph.receivers, receivers),
+            ("span", graph.spans, spans),
+        ]:
+            columns |= {name: pa.array(names).take(numbers)} if names else {}
+        return pa.table(columns | ({} if self.scores is None else {"score": self.scores}))
+
+    def _repr_html_(self) -> str:
+        first = replace(
+            self, indices=self.indices[:SHOWN_ROWS], scores=None if self.scores is None else self.scores[:SHOWN_ROWS]
+        )
+        return html_table(repr(self), first.to_table(), len(self))
 
     def to_dict(self) -> dict[str, Any]:
         scores = None if self.scores is None else self.scores.tolist()

@@ -13,10 +13,12 @@ import numpy as np
 from ..errors import whole_number
 from ..files import PathLike, atomic, open_to_seek
 from .circuit import Circuit
+from .display import SHOWN_ROWS, html_table
 from .graph import Graph
 from .storage import Provenance, header, read_header, reading
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from jaxtyping import Float, Int
 
 DEFAULT_EDGES = 300
@@ -65,9 +67,7 @@ class Ranking(Mapping[str, float]):
 
     def top(self, edges: int) -> Circuit:
         """The best `edges` edges, less those that then cannot affect the result."""
-        best = self.order[: whole_number("The number of edges", edges, least=0)]
-        provenance = {**self.provenance, "edges_asked": int(edges)}
-        return Circuit(self.graph, best, self.scores[best], provenance).prune()
+        return self._as_circuit().top(edges)
 
     def fill(self, edges: int) -> Circuit:
         """The largest of the `top` circuits that has at most `edges` edges once dead ones are removed."""
@@ -80,6 +80,22 @@ class Ranking(Mapping[str, float]):
         if self.circuit is not None and edges in (None, self.provenance.get("options", {}).get("edges")):
             return self.circuit
         return self.top(DEFAULT_EDGES if edges is None else edges)
+
+    def ordering_scores(self) -> Float[np.ndarray, "edge"]:
+        """For tools that sort by score: the scores if their sizes give the order, or else ranks from 1 down to 0."""
+        if self.provenance.get("ranked_by") == "absolute score" and "then_by" not in self.provenance:
+            return self.scores
+        return 1 - np.argsort(self.order) / len(self)
+
+    def to_table(self) -> pa.Table:
+        return self._as_circuit().to_table()
+
+    def _repr_html_(self) -> str:
+        first = self.order[:SHOWN_ROWS]
+        return html_table(repr(self), Circuit(self.graph, first, self.scores[first]).to_table(), len(self))
+
+    def _as_circuit(self) -> Circuit:
+        return Circuit(self.graph, self.order, self.scores[self.order], self.provenance)
 
     def with_provenance(self, more: Provenance) -> Ranking:
         """The same ranking, and its own circuit, with more recorded about what made them."""
@@ -118,8 +134,3 @@ class Ranking(Mapping[str, float]):
             scores = table["score"].to_numpy()[np.argsort(order)]
             circuit = details["circuit"] and Circuit.from_dict(details["circuit"])
             return cls(graph, scores, order, provenance, circuit, details["node_scores"])
-
-
-def load_edges(path: PathLike) -> Ranking | Circuit:
-    """A circuit from a .json file, or else a ranking."""
-    return (Circuit if str(path).lower().endswith(".json") else Ranking).load(path)

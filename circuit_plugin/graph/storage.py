@@ -1,12 +1,13 @@
 """The header that every stored ranking and circuit carries: what it is, its version, and what made it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from ..errors import InputError, NewerFormatError
-from ..files import PathLike
+from ..files import PathLike, as_path
 from .graph import Graph
 
 FORMAT_VERSION = 1
@@ -44,3 +45,10 @@ def reading(kind: str, path: PathLike, damaged: type[InputError] = InputError) -
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise damaged(f"Cannot read {path} ({cause}). Give a {kind} saved by circuit-plugin.") from error
+
+
+def stored_kind(path: PathLike) -> str | None:
+    """What one of our JSON files holds, which it says first. None for any other file."""
+    with reading("result", path), as_path(path).open("rb") as file:
+        found = re.match(rb'\s*\{\s*"format": "circuit-plugin/([\w-]+)"', file.read(100))
+    return found[1].decode() if found else None

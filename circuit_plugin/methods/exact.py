@@ -26,28 +26,37 @@ if TYPE_CHECKING:
 MAX_WITHOUT_CANDIDATES = 2000
 
 
-def exact(job: Job, *, candidates: Ranking | Circuit | None = None, keep: int = 100) -> Ranking:
+def exact(
+    job: Job, *, candidates: Ranking | Circuit | None = None, keep: int = 100, within: Circuit | None = None
+) -> Ranking:
+    """With `within`, each edge is ablated in that circuit instead of in the whole model: its minimality."""
     experiment, graph = job.experiment, job.experiment.graph
-    if candidates is None and len(graph) > MAX_WITHOUT_CANDIDATES:
+    if candidates is None and within is None and len(graph) > MAX_WITHOUT_CANDIDATES:
         raise InputError(f"exact would patch all {len(graph):,} edges. Give candidates=, a ranking or a circuit.")
-    chosen = job.candidates(candidates, keep)
+    chosen = job.candidates(candidates, keep) & job.candidates(within, len(graph))
     edges, count = np.flatnonzero(chosen), len(experiment.examples)
     scores = np.zeros(len(graph))
     scores[edges] = (
-        experiment.run("Patching edges", _patch, {"edges": edges}, total=len(edges) * count)["totals"] / count
+        experiment.run(
+            "Patching edges",
+            _patch,
+            {"edges": edges, "kept": job.candidates(within, len(graph))},
+            total=len(edges) * count,
+        )["totals"]
+        / count
     )
     return job.ranking(scores, [chosen, np.abs(scores)], "absolute score", candidates)
 
 
-def _patch(bench: Bench, state: State, edges: np.ndarray) -> Iterator[None]:
-    everything, receivers = np.ones(len(bench.graph), dtype=bool), bench.graph.ends(edges)[2]
+def _patch(bench: Bench, state: State, edges: np.ndarray, kept: np.ndarray) -> Iterator[None]:
+    receivers = bench.graph.ends(edges)[2]
     state.setdefault("totals", np.zeros(len(edges)))
 
     def work(places: np.ndarray, examples: list[Example]) -> list[float]:
         removal = Removal(bench, Batch(examples, bench.net.device))
-        whole, effects = removal.start(everything), []
+        whole, effects = removal.start(kept), []
         for receiver, group in groupby(places, lambda place: int(receivers[place])):
-            after = downstream(bench, everything, receiver)
+            after = downstream(bench, kept, receiver)
             for place in group:
                 effects.append(removal.without(edges[place], after)[0] - whole)
                 bench.advance(len(examples))

@@ -6,13 +6,14 @@ import random
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..errors import whole_number
+from ..errors import InputError, whole_number
 from ..plugin.experiment import check_inputs
+from ..tasks.metrics import METRICS
 from .catalogue import DEFAULT_METHOD
 from .discover import discover
 
 if TYPE_CHECKING:
-    from ..graph import Ranking
+    from ..graph import Circuit, Ranking
     from ..plugin.model import Model
     from ..tasks.task import Task
 
@@ -28,3 +29,22 @@ def resample(
         sample = replace(task, pairs=tuple(pairs), origin={**task.origin, "resample": number})
         rankings.append(discover(model, sample, method, seed=seed + number, **options))
     return rankings
+
+
+def repeat(model: Model, task: Task, found: Ranking | Circuit, repeats: int, **settings: Any) -> list[Ranking]:
+    """`resample`, with the method and the options that made a ranking or a circuit."""
+    made, graph = found.provenance, found.graph
+    if opaque := [name for name, value in made["options"].items() if "digest" in str(value)]:
+        raise InputError(f"The method was given {opaque[0]}=, which is not recorded whole. Call `resample` yourself.")
+    if made["metric"] in METRICS:
+        settings["metric"] = made["metric"]
+    settings |= {"ablation": made["ablation"], "granularity": graph.granularity, "positions": graph.positions}
+    return resample(
+        model,
+        task[: made["task"]["pairs"]],
+        made["method"],
+        repeats=repeats,
+        seed=made["seed"],
+        **made["options"],
+        **settings,
+    )

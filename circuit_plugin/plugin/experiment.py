@@ -107,10 +107,14 @@ class Experiment:
         return other
 
     def sample(self, count: int, seed: int) -> Experiment:
-        """The same experiment on at most `count` of the pairs. Means are still those of all."""
+        """The same experiment on at most `count` of the pairs."""
+        return self.subset(random.Random(seed).sample(range(len(self.examples)), min(count, len(self.examples))))
+
+    def subset(self, indices: list[int]) -> Experiment:
+        """The same experiment on these pairs. Means are still those of all."""
         self.means()
         smaller = copy.copy(self)
-        smaller.examples = random.Random(seed).sample(self.examples, min(count, len(self.examples)))
+        smaller.examples = [self.examples[index] for index in indices]
         return smaller
 
     def __enter__(self) -> Experiment:

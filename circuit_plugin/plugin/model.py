@@ -109,6 +109,7 @@ class Model:
             "name": self.name,
             "revision": self.revision,
             "type": self.module.config.model_type,
+            "d_model": self.module.config.get_text_config().hidden_size,
             "dtype": dtype,
             "weights": weights,
             "tokenizer": self._tokenizer_digest,

@@ -126,6 +126,21 @@ class Task:
         return replace(self, pairs=tuple(select(self)), refit=refit)
 
 
+def parts_as_recorded(task: Task, recorded: dict[str, Any]) -> tuple[Task | None, Task]:
+    """The training and test pairs, if `recorded` is the provenance of this task's training part. Else None, and all."""
+    splits = recorded.get("splits")
+    same = recorded.get("name") == task.name and all(
+        recorded.get(x) == task.origin.get(x) for x in ("seed", "templates")
+    )
+    if not (same and splits and splits[0]["part"] == "train"):
+        return None, task
+    parts = [task, task]
+    for number, step in enumerate(splits):
+        train, test = parts[0].split(step["test"], step["seed"], None if step["by"] == "column" else step["by"])
+        parts = [train, parts[1] if number else test]
+    return parts[0], parts[1]
+
+
 def _held_out(pairs: Sequence[Pair], share: float, seed: int, by: str) -> list[bool]:
     if by == "column":
         return _follow_column(pairs)

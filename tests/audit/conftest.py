@@ -9,7 +9,7 @@ from circuit_plugin.engine.network import Network
 from circuit_plugin.plugin import loading
 from circuit_plugin.plugin.experiment import Experiment
 
-KEYS = {"checkpoints": ["training/step-*"], "tasks": ["pairs.csv"], "methods": ["eap"], "edges": 4}
+KEYS = {"checkpoints": ["training/step-*"], "tasks": ["pairs.csv"], "methods": ["eap"], "edges": 4, "reports": False}
 
 
 class Project:

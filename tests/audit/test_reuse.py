@@ -206,9 +206,9 @@ def test_prune_deletes_caches_alone_and_they_return_only_when_needed(project, ci
     expected = project.run()
 
     def files(kind):
-        return {
-            path: path.stat().st_size for path in Path("runs").rglob("*.*") if ("activations" in path.parts) == kind
-        }
+        # Any command notes the digests of weights that have lain still for a while, under "contents".
+        paths = [path for path in Path("runs").rglob("*.*") if "contents" not in path.parts]
+        return {path: path.stat().st_size for path in paths if ("activations" in path.parts) == kind}
 
     results, written = files(False), sum(files(True).values())
     assert planned < written < 1.4 * planned

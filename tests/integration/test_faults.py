@@ -16,6 +16,7 @@ checkpoints = ["training/step-*"]
 tasks = ["pairs.csv"]
 methods = ["eap-ig", {{name = "learned", effort = 0.1}}]
 edges = 6
+reports = false
 """
 # Each audit is forked from a process that has done its imports, so that kills land in the work.
 PROGRAM = """
@@ -65,10 +66,11 @@ def test_twenty_kills_at_random_moments_change_no_result(start, tmp_path):
     seconds, rng, killed, trial = time.monotonic() - began, random.Random(0), 0, 0
     while killed < 20:
         victim = start(output := f"killed-{(trial := trial + 1)}")
-        victim.join(rng.uniform(0.05, 0.95) * seconds)
+        victim.join(wait := rng.uniform(0.05, 0.95) * seconds)
         victim.kill()
         victim.join()
         killed += victim.exitcode == -9
+        seconds = seconds if victim.exitcode == -9 else wait
         assert finish(start(output), tmp_path / output) == expected
 
 

@@ -1,0 +1,49 @@
+"""Where heads look on one prompt.
+
+A head's output is its attention times its values, so values that mark each position give the pattern back. That holds
+for every kind of attention kernel, none of which has to return its weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ..engine.record import record
+from ..engine.sites import whole_batch
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+    from ..engine.bench import Bench, State
+    from ..plugin.experiment import Experiment
+
+
+def attention(
+    experiment: Experiment, heads: list[tuple[int, int]], queries: int
+) -> Float[np.ndarray, "head query key"]:
+    """On the first pair's clean prompt, for these (layer, head), from its last `queries` tokens up to the answer."""
+    arguments = {"heads": heads, "queries": queries}
+    return experiment.subset([0]).run("Reading attention", _patterns, arguments, ablates=False)["patterns"]
+
+
+def _patterns(bench: Bench, state: State, heads: list[tuple[int, int]], queries: int) -> Iterator[None]:
+    net, end = bench.net, bench.examples[0]["positions"][0] + 1
+    batch, d_head = whole_batch(net, bench.examples), net.layers[0].d_head
+    vectors = [batch.spread(qkv) for qkv in record(net, batch).qkv]
+
+    def marked(start: int) -> torch.Tensor:
+        marks = torch.arange(batch.width)[:, None] == start + torch.arange(d_head)
+        outputs = []
+        for layer, qkv in zip(net.layers, vectors, strict=True):
+            qkv = qkv.clone()
+            qkv[:, :, -net.spec["n_kv_heads"] :] = marks[:, None].to(qkv)
+            outputs.append(layer.attend(qkv)[max(0, end - queries) : end].float().cpu())
+        return torch.stack([outputs[layer][:, head] for layer, head in heads])
+
+    parts = [net.trace(batch.clean, lambda start=start: marked(start)) for start in range(0, end, d_head)]  # type: ignore[misc]
+    state["patterns"] = torch.cat(parts, -1)[..., :end]
+    yield from ()

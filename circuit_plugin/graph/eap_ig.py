@@ -1,0 +1,121 @@
+"""The graph files of the EAP-IG library, which the Mechanistic Interpretability Benchmark also takes.
+
+Their names are ours, but under grouped-query attention each query head has its own k and v inputs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from .circuit import Circuit
+from .graph import Graph
+from .ranking import Ranking
+from .storage import header
+
+OURS = "circuit_plugin"
+"""Their reader ignores this key."""
+MAX_EDGES = 50_000_000
+
+
+def from_graph_json(stored: dict[str, Any], model: Graph | None = None) -> Ranking:
+    """The scores, ranked by size, with the file's own edges as the ranking's circuit.
+
+    `model` is the graph of the model that they are for. The file does not say whether that has grouped queries.
+    """
+    config, own = stored["cfg"], stored.get(OURS)
+    layers, heads = int(config["n_layers"]), int(config["n_heads"])
+    if not 0 < 1.5 * (layers * heads) ** 2 < MAX_EDGES:
+        raise InputError(f"It is for {layers:,} layers of {heads:,} heads, which is over {MAX_EDGES:,} edges, or none.")
+    theirs = Graph(layers, heads, heads, bool(config["parallel_attn_mlp"]))
+    graph = model or (Graph(**{**own["graph"], "spans": ()}) if own else theirs)
+    if _ungrouped(graph) != theirs:
+        raise InputError(f"It is for {theirs}, and the model has {graph}.")
+    if any(node.get("neurons") is not None for node in stored["nodes"].values()):
+        raise InputError("It is a circuit of neurons, which has no edges of its own. Give one of whole nodes.")
+    listed, edges = theirs.indices(stored["edges"]), stored["edges"].values()
+    scores, kept = np.zeros(len(theirs)), np.zeros(len(theirs))
+    scores[listed], kept[listed] = [edge["score"] for edge in edges], [edge["in_graph"] is True for edge in edges]
+    if not np.isfinite(scores).all():
+        raise InputError("Some of its scores are not numbers.")
+    target = _targets(graph)
+    copies, counts = np.bincount(target), np.bincount(target, kept)
+    # Our own files repeat a shared input's score. Theirs divide it among the query heads.
+    ranking = Ranking.by_magnitude(graph, np.bincount(target, scores) / (copies if own else 1))
+    known = own["provenance"] if own else {"imported": "EAP-IG graph", "sign": "not stated in the file"}
+    node_scores = {name: node["score"] for name, node in stored["nodes"].items() if node.get("score") is not None}
+    ranking = replace(ranking, node_scores=node_scores or None).with_provenance({**known, "eap_ig_cfg": config})
+    if ((counts > 0) & (counts < copies)).any():
+        return ranking  # It keeps a shared input for only some of its heads, which this graph cannot do.
+    chosen = ranking.order[counts[ranking.order] > 0]
+    return replace(ranking, circuit=Circuit(graph, chosen, ranking.scores[chosen], ranking.provenance))
+
+
+def to_graph_json(circuit: Circuit, ranking: Ranking | None = None) -> dict[str, Any]:
+    graph, scores, kept, nodes = _expanded(circuit, ranking)
+    node_scores = (ranking and ranking.node_scores) or {}
+    edges = zip(graph.names(np.arange(len(graph))), scores.tolist(), kept.tolist(), strict=True)
+    stored = {
+        "cfg": _config(circuit),
+        "nodes": {
+            name: {"in_graph": name in nodes} | ({"score": node_scores[name]} if name in node_scores else {})
+            for name in graph.nodes
+        },
+        "edges": {name: {"score": score, "in_graph": member} for name, score, member in edges},
+    }
+    foreign = "imported" in circuit.provenance and graph == circuit.graph
+    return stored if foreign else {**stored, OURS: header("ranking", circuit.graph, circuit.provenance)}
+
+
+def to_graph_tensors(circuit: Circuit, ranking: Ranking | None = None) -> dict[str, Any]:
+    """What their `.pt` files hold. Their reader goes by the order of senders and receivers, which is ours."""
+    import torch
+
+    graph, scores, kept, nodes = _expanded(circuit, ranking)
+    return {
+        "cfg": _config(circuit),
+        "src_nodes": graph.senders,
+        "dst_nodes": graph.receivers,
+        "edges_scores": torch.from_numpy(graph.table(scores)[0]).float(),
+        "edges_in_graph": torch.from_numpy(graph.table(kept)[0]),
+        "nodes_in_graph": torch.tensor([name in nodes for name in graph.senders]),
+    }
+
+
+def _expanded(circuit: Circuit, ranking: Ranking | None) -> tuple[Graph, np.ndarray, np.ndarray, set[str]]:
+    graph = circuit.graph
+    if graph != graph.finest:
+        raise InputError("EAP-IG's files have separate q, k and v inputs and no positions. Find the circuit that way.")
+    scores = np.zeros(len(graph))
+    scores[circuit.indices] = 1 if circuit.scores is None else circuit.scores
+    target, scores = _targets(graph), scores if ranking is None else ranking.ordering_scores()
+    return _ungrouped(graph), scores[target], circuit.kept[target], {*circuit.nodes, "logits"}
+
+
+def _config(circuit: Circuit) -> dict[str, Any]:
+    graph, provenance = circuit.graph, circuit.provenance
+    if "eap_ig_cfg" in provenance:
+        return provenance["eap_ig_cfg"]
+    if not (width := provenance.get("model", provenance).get("d_model")):
+        raise InputError("The circuit does not record its model's width, which the file needs. Make it from a model.")
+    shape = {"n_layers": graph.n_layers, "n_heads": graph.n_heads, "parallel_attn_mlp": graph.parallel}
+    return {**shape, "d_model": width}
+
+
+def _ungrouped(graph: Graph) -> Graph:
+    return replace(graph, n_kv_heads=graph.n_heads, coupled=False)
+
+
+def _targets(graph: Graph) -> np.ndarray:
+    """For each edge of their graph, the number of the edge of ours that it is part of."""
+    shared = np.arange(graph.n_heads) // (graph.n_heads // graph.n_kv_heads)
+    layer = np.concatenate(
+        [np.arange(graph.n_heads), graph.n_heads + shared, graph.n_heads + graph.n_kv_heads + shared, [graph.n_units]]
+    )
+    receivers = np.append(
+        np.add.outer(np.arange(graph.n_layers) * (graph.n_units + 1), layer), len(graph.receivers) - 1
+    )
+    return _ungrouped(graph).vector(graph.table(np.arange(len(graph)))[:, :, receivers])

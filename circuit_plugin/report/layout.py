@@ -1,0 +1,100 @@
+"""A circuit as boxes and curves, in pixels with the input at the bottom. The page and the figures both draw this."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..features.names import Node
+from ..graph import Circuit
+
+Drawing = dict[str, Any]
+"""`nodes` (name, label, kind, x, y, width), `links` (edge, source, target, port, points), `rows`, `width`, `height`."""
+
+COLUMN, ROW, BOX, HALF_HEIGHT, MARGIN = 62, 54, 44, 10, 64
+MOST_FIXED_COLUMNS, FEATURES_IN_A_ROW = 16, 14
+PORTS = {"q": -13, "k": 0, "v": 13}
+
+
+def lay_out_edges(circuit: Circuit) -> Drawing:
+    """A row for each layer that has a node. Few heads keep their own columns, so that drawings can be compared."""
+    graph = circuit.graph
+    inner = [name for name in circuit.nodes if name not in ("input", "logits")]
+    heads: dict[int, list[str]] = {layer: [] for layer in sorted({int(name[1:].split(".")[0]) for name in inner})}
+    for name in (name for name in inner if name[0] == "a"):
+        heads[int(name[1:].split(".")[0])].append(name)
+    fixed = graph.granularity != "layer" and graph.n_heads <= MOST_FIXED_COLUMNS
+    columns = max(3, graph.n_heads if fixed else max(map(len, heads.values()), default=1))
+    middle, top = MARGIN + COLUMN * columns / 2, len(heads) + 1.5
+    nodes = [_box("input", "input", "end", middle, top + 0.1, 70), _box("logits", "logits", "end", middle, 0.5, 70)]
+    rows = []
+    for row, (layer, names) in enumerate(heads.items(), 1):
+        rows.append({"label": f"layer {layer}", "y": ROW * (top - row + 0.2)})
+        for place, name in enumerate(names):
+            column = int(name.partition(".h")[2]) if fixed else place + (columns - len(names)) / 2
+            label = name[1:].replace(".h", ".") if ".h" in name else name
+            nodes.append(_box(name, label, "head", MARGIN + COLUMN * (column + 0.5), top - row + 0.2))
+        if f"m{layer}" in inner:
+            x = MARGIN + COLUMN * (columns + 0.7)
+            nodes.append(_box(f"m{layer}", f"MLP {layer}", "mlp", x, top - row + 0.2 - 0.4 * (not graph.parallel), 56))
+    ends = []
+    for edge, (sender, receiver) in enumerate(zip(*graph.ends(circuit.indices)[1:], strict=True)):
+        port = graph.receivers[receiver][-2] if graph.receivers[receiver].endswith(">") else ""
+        targets = [graph.senders[node] for node in np.flatnonzero(graph.computes[receiver])] or ["logits"]
+        ends += [(edge, graph.senders[sender], target, port) for target in targets]
+    return _joined(nodes, ends, rows, MARGIN + COLUMN * (columns + 2), ROW * (top + 0.6))
+
+
+def lay_out_features(effects: Mapping[str, float], edges: Sequence[str]) -> Drawing:
+    """Sites from the bottom up, each with its strongest nodes in the middle of its rows."""
+    from ..features.names import site_order
+
+    by_site = defaultdict(list)
+    for name in effects:
+        by_site[Node.parse(name).site].append(name)
+    column, width = 76, MARGIN + 76 * min(FEATURES_IN_A_ROW, max([4, *map(len, by_site.values())])) + 20
+    middle, y = (width + MARGIN - 20) / 2, 0.5
+    nodes, rows = [_box("logits", "logits", "end", middle, y, 70)], []
+    for site in sorted(by_site, key=site_order, reverse=True):
+        rows.append({"label": site, "y": ROW * (y + 1)})
+        for place, name in enumerate(by_site[site]):
+            line, turn = divmod(place, FEATURES_IN_A_ROW)
+            offset = (turn // 2 + 0.5) * (-1) ** turn
+            kind = "error" if Node.parse(name).index is None else "feature"
+            nodes.append(
+                _box(name, name.partition(".")[2][:11], kind, middle + column * offset, y + 1 + 0.5 * line, 70)
+            )
+        y += 0.5 + 0.5 * math.ceil(len(by_site[site]) / FEATURES_IN_A_ROW)
+    ends = [(number, *name.split("->"), "") for number, name in enumerate(edges)]
+    return _joined(nodes, ends, rows, width, ROW * (y + 0.6))
+
+
+def strengths(effects: Sequence[float] | None, count: int) -> list[float]:
+    """From 0 to 1, for lines' widths. Without effects, edges fade in their order."""
+    sizes = 1 / np.arange(1, count + 1) if effects is None else np.abs(effects)
+    return ((sizes / (sizes.max(initial=0) or 1)) ** 0.6).round(3).tolist()
+
+
+def _box(name: str, label: str, kind: str, x: float, row: float, width: float = BOX) -> dict[str, Any]:
+    return {"name": name, "label": label, "kind": kind, "x": round(x), "y": round(ROW * row), "width": width}
+
+
+def _joined(nodes: list[dict[str, Any]], ends: list[Any], rows: list[Any], width: float, height: float) -> Drawing:
+    at, links = {node["name"]: node for node in nodes}, []
+    for edge, source, target, port in ends:
+        x0, y0, y1 = at[source]["x"], at[source]["y"] - HALF_HEIGHT, at[target]["y"] + HALF_HEIGHT
+        # A wide box takes its lines across its width, and a line along one column bows past the boxes between.
+        x1 = at[target]["x"] + PORTS.get(port, 0.4 * at[target]["width"] * math.tanh((x0 - at[target]["x"]) / 250))
+        rise, bow = (
+            min(90, 0.5 * abs(y0 - y1) + 8),
+            min(75, 0.25 * (y0 - y1)) * (x0 == at[target]["x"] and y0 - y1 > ROW),
+        )
+        points = [x0, y0, x0 + bow, y0 - rise, x1 + bow, y1 + rise, x1, y1]
+        links.append(
+            {"edge": edge, "source": source, "target": target, "port": port, "points": [round(x) for x in points]}
+        )
+    return {"nodes": nodes, "links": links, "rows": rows, "width": round(width), "height": round(height)}

@@ -1,0 +1,177 @@
+"""Pages that open offline, each one file. Jinja escapes all text, and scripts set it only as text."""
+
+from __future__ import annotations
+
+import json
+from functools import cache
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ..features.names import Node
+from ..features.review import review_rows
+from ..files import PathLike, as_path, write_text
+from ..graph import Circuit
+from ..graph.storage import read_header
+from .charts import against_exact, edge_heat, over_checkpoints, size_curves
+from .figures import leading_size
+from .layout import lay_out_edges, lay_out_features, strengths
+from .words import is_held_out, methods_paragraph, verdict
+
+if TYPE_CHECKING:
+    from ..audit.finding import Finding
+    from ..features.circuit import FeatureCircuit
+
+EXTRA_COLUMNS = {
+    "minimality": "Effect within the circuit",
+    "stability": "Chosen in resamples",
+    "exact": "Patched alone",
+}
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+    templates.filters["figure"] = lambda value, places=2: (
+        "–" if value is None else f"{value:z,.{places}f}".replace("-", "−")
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return templates
+
+
+def circuit_page(study: dict[str, Any]) -> str:
+    result, edges, (graph, found) = study["result"], study["edges"], read_header("study", study)
+    drawn = max([1, *(sizes.bit_length() for sizes in edges["sizes"])])
+    columns = {"effect": "Effect", "score": "Score"} if edges["effect"] != edges["score"] else {"score": "Score"}
+    columns = {key: name for key, name in (columns | EXTRA_COLUMNS).items() if edges.get(key)}
+    view = {
+        **lay_out_edges(Circuit.from_edges(graph, edges["name"])),
+        "edges": {key: _short(edges[key]) for key in ("name", "sizes", "effect", *columns)},
+        "strengths": strengths(edges["effect"], len(edges["name"])),
+        "columns": list(columns.items()),
+        "sizes": [_size_line(point, "edges") for point in study["curve"][:drawn]],
+        "start": leading_size(study),
+        "attention": study["attention"],
+        "cards": {},
+        "nodeEffects": {},
+    }
+    exact = None
+    if "exact" in edges:
+        pairs = [(x, y) for x, y in zip(edges["estimate"], edges["exact"], strict=True) if y is not None]
+        estimates, patched = map(list, zip(*pairs, strict=True)) if pairs else ([], [])
+        spread = len(set(estimates)) > 1 and len(set(patched)) > 1
+        exact = {"chart": against_exact(estimates, patched, study["estimated_by"]), "count": len(pairs)}
+        exact["correlation"] = float(np.corrcoef(estimates, patched)[0, 1]) if spread else None
+    size = f"a circuit of {result['edges']:,} of {len(graph):,} edges ({result['nodes']:,} nodes)"
+    return (
+        _templates()
+        .get_template("circuit.html")
+        .render(
+            study=study,
+            result=result,
+            view=view,
+            verdict=verdict(result),
+            held_out=is_held_out(found, result["provenance"]),
+            curves=size_curves(study["curve"], result, study["random"], "edges"),
+            exact=exact,
+            methods=methods_paragraph(found, result["provenance"], size, "edge"),
+        )
+    )
+
+
+def feature_page(circuit: FeatureCircuit, result: dict[str, Any]) -> str:
+    """`result` is the evaluation of `features.jobs.circuit_job`, whose curve is of the circuit's own first nodes."""
+    sizes = [point["nodes"] for point in result["curve"]]
+    masks = {
+        name: sum(1 << bit for bit, size in enumerate(sizes) if place < size)
+        for place, name in enumerate(circuit.nodes)
+    }
+    names, effects = list(circuit.edges), list(circuit.edges.values())
+    members = [masks[sender] & masks.get(receiver, -1) for sender, receiver in (name.split("->") for name in names)]
+    cards = {name: circuit.cards.get(Node.parse(name).anywhere) for name in circuit.nodes}
+    view = {
+        **lay_out_features(circuit.effects, names),
+        "edges": {"name": names, "sizes": members, "effect": _short(effects)},
+        "strengths": strengths(effects, len(names)),
+        "columns": [("effect", "Effect")],
+        "sizes": [_size_line(point, "nodes") for point in result["curve"]],
+        "start": len(sizes) - 1,
+        "attention": None,
+        "cards": {name: vars(card) for name, card in cards.items() if card},
+        "nodeEffects": {name: [effect, masks[name]] for name, effect in circuit.effects.items()},
+    }
+    size = (
+        f"the {result['nodes']:,} strongest nodes ({result['error_nodes']:,} of them error terms), and not their edges,"
+    )
+    return (
+        _templates()
+        .get_template("features.html")
+        .render(
+            result=result,
+            view=view,
+            verdict=verdict(result, "nodes"),
+            held_out=is_held_out(circuit.provenance, result["provenance"]),
+            curves=size_curves(result["curve"], result, [], "nodes"),
+            methods=methods_paragraph(circuit.provenance, result["provenance"], size, "node"),
+        )
+    )
+
+
+def review_page(rows: list[dict[str, str]]) -> str:
+    """`rows` are those of SHIFT's review file. The page gives that file back with the decisions in it."""
+    return _templates().get_template("review.html").render(rows=rows)
+
+
+def overview_page(title: str, findings: list[Finding], failures: list[dict[str, str]]) -> str:
+    sections = []
+    for (task, method), group in groupby(
+        sorted(findings, key=lambda x: (x.task, x.method)), lambda x: (x.task, x.method)
+    ):
+        series, rows = list(group), []
+        for before, finding in pairwise([None, *series]):
+            assert finding is not None
+            old, new = (set(each.edges) if each and each.learned else set() for each in (before, finding))
+            rows.append(
+                {
+                    "finding": finding,
+                    "link": finding.state == "current" and quote(f"./{finding.checkpoint}/{task}/{method}/report.html"),
+                    "gained": [edge for edge in finding.edges if edge in new and edge not in old] if before else [],
+                    "lost": [edge for edge in before.edges if edge in old and edge not in new] if before else [],
+                }
+            )
+        sections.append(
+            {"task": task, "method": method, "rows": rows, "lines": over_checkpoints(series), "heat": edge_heat(series)}
+        )
+    failed = list(dict.fromkeys(each.checkpoint for each in findings if each.failed and each.state != "gone"))
+    count = len({each.checkpoint for each in findings if each.state != "gone"})
+    return (
+        _templates()
+        .get_template("overview.html")
+        .render(title=title, sections=sections, failed=failed, count=count, failures=failures)
+    )
+
+
+def _size_line(point: dict[str, Any], unit: str) -> str:
+    share, ends = point["faithfulness"], point.get("intervals", {}).get("faithfulness")
+    text = f"{point[unit]:,} {unit}: " + ("no behaviour" if share is None else f"faithfulness {share:.2f}")
+    return text + (" ({:.2f} to {:.2f})".format(*ends) if ends else "") + f", KL {point['kl']:.2f}"
+
+
+def _short(values: list[Any] | None) -> list[Any] | None:
+    return values and [float(f"{value:.4g}") if isinstance(value, float) else value for value in values]
+
+
+def write_feature_report(circuit: FeatureCircuit, evaluation: dict[str, Any], folder: Path) -> None:
+    circuit.save(folder / "circuit.json")
+    write_text(folder / "evaluation.json", json.dumps(evaluation, indent=1))
+    write_text(folder / "report.html", feature_page(circuit, evaluation))
+
+
+def write_review_page(review: PathLike) -> Path:
+    """Beside SHIFT's review file."""
+    write_text(page := as_path(review).with_suffix(".html"), review_page(review_rows(review)))
+    return page

@@ -1,0 +1,221 @@
+"""`study`: all the measurements that a report shows of one circuit."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import InputError, choose
+from ..files import PathLike, as_path, write_text
+from ..graph import Circuit, Ranking
+from ..graph.loading import as_circuit
+from ..graph.storage import check_format, header, reading
+from .words import verdict
+
+if TYPE_CHECKING:
+    from ..evaluation.result import Result
+    from ..plugin.experiment import Experiment
+    from ..plugin.model import Model
+    from ..tasks.task import Task
+
+EXTRAS = ("minimality", "stability", "exact", "mib")
+MULTIPLES = (1 / 10, 1 / 5, 1 / 3, 2 / 3, 5 / 3, 10 / 3)
+"""The sizes on the curve, beside the circuit's own."""
+CURVE_PAIRS, EFFECT_PAIRS, RANDOM_CIRCUITS = 128, 16, 3
+MOST_EDGES, MOST_HEADS, QUERIES, KEYS = 6000, 400, 20, 200
+EXACT_EDGES, RESAMPLES = 50, 10
+
+
+@dataclass(frozen=True, repr=False)
+class Study:
+    data: dict[str, Any]
+    """docs/formats.md describes it."""
+
+    def __repr__(self) -> str:
+        return f"Study({verdict(self.data['result'])[1]!r})"
+
+    def html(self) -> str:
+        from .pages import circuit_page
+
+        return circuit_page(self.data)
+
+    def _repr_html_(self) -> str:
+        style = "width:100%;height:900px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(self.html())}"></iframe>'
+
+    def save(self, folder: PathLike) -> Path:
+        """Write study.json and report.html, and give the latter's path."""
+        write_text(as_path(folder) / "study.json", json.dumps(self.data, allow_nan=False))
+        write_text(page := as_path(folder) / "report.html", self.html())
+        return page
+
+    @classmethod
+    def load(cls, path: PathLike) -> Study:
+        with reading("study", path):
+            check_format("study", data := json.loads(as_path(path).read_bytes()))
+        return cls(data)
+
+
+def study(
+    model: Model,
+    test: Task,
+    edges: Ranking | Circuit,
+    *,
+    circuit: Circuit | int | None = None,
+    extras: Iterable[str] = (),
+    train: Task | None = None,
+    unrelated: Any = None,
+    **settings: Any,
+) -> Study:
+    """Evaluate a circuit with its curve over sizes, its knock-out, random circuits and its worst pairs.
+
+    Args:
+        edges: A ranking, or a circuit.
+        circuit: The circuit to lead with, or its number of edges. The default is the ranking's own.
+        extras: The costly parts: "minimality", "stability" (which needs `train`), "exact" and "mib".
+        settings: As for `evaluate`.
+    """
+    from ..evaluation.controls import random_circuit
+    from ..evaluation.evaluate import experiment_for, measure, with_unrelated
+
+    extras = [choose("extra", name, EXTRAS) for name in ([extras] if isinstance(extras, str) else extras)]
+    chosen = circuit if isinstance(circuit, Circuit) else as_circuit(edges, circuit)
+    if "stability" in extras and (train is None or "method" not in edges.provenance):
+        raise InputError("stability runs the method again. Give a ranking that `discover` made, and its `train` pairs.")
+    size = max(len(chosen), chosen.provenance.get("edges_asked") or 0)
+    asked = {min(len(edges), max(1, round(size * multiple))) for multiple in MULTIPLES}
+    others = {len(found): found for count in sorted(asked) if len(found := edges.top(count)) not in (0, len(chosen))}
+    controls = [chosen.complement(), *(random_circuit(chosen, seed) for seed in range(RANDOM_CIRCUITS))]
+
+    with experiment_for(model, test, [chosen], settings, chosen.graph.granularity) as experiment:
+        few = len(experiment.examples) <= CURVE_PAIRS
+        sample = experiment if few else experiment.sample(CURVE_PAIRS, 0)
+        knocked_out, *rest = measure(sample, [*controls, *others.values(), *[chosen] * few])
+        result = with_unrelated(experiment, [rest.pop()] if few else measure(experiment, [chosen]), unrelated)[0]
+        curve = sorted([*rest[RANDOM_CIRCUITS:], result], key=lambda each: len(each.circuit))
+        drawn = [each.circuit for each in curve if len(each.circuit) <= MOST_EDGES]
+        listed = _listed(drawn or [chosen.top(MOST_EDGES)], edges)
+        data = {
+            **header("study", chosen.graph, chosen.provenance),
+            "result": result.to_dict(),
+            "curve": [each.figures() for each in curve],
+            "curve_pairs": knocked_out.pairs,
+            "knocked_out": knocked_out.figures(),
+            "random": [each.figures() for each in rest[:RANDOM_CIRCUITS]],
+            "worst": _worst(experiment, result),
+            "attention": _attention(experiment, listed),
+        }
+        columns = {"score": _scores(edges)[listed.indices], "effect": _effects(experiment, edges, listed)}
+    columns["sizes"] = sum(each.kept[listed.indices].astype(int) << bit for bit, each in enumerate(drawn or [listed]))
+    data["edges"] = {"name": listed.edges, **{name: x if x is None else x.tolist() for name, x in columns.items()}}
+    for name in extras:
+        _add_extra(name, data, model, test, train, edges, chosen, listed, settings)
+    return Study(data)
+
+
+def _listed(circuits: list[Circuit], edges: Ranking | Circuit) -> Circuit:
+    """Every edge that the page can show, best first."""
+    order = edges.order if isinstance(edges, Ranking) else edges.indices
+    wanted = np.any([each.kept for each in circuits], axis=0)
+    first = order[wanted[order]]
+    return Circuit(edges.graph, np.append(first, np.setdiff1d(np.flatnonzero(wanted), first)))
+
+
+def _scores(edges: Ranking | Circuit) -> np.ndarray:
+    if isinstance(edges, Ranking):
+        return edges.scores
+    scores = np.zeros(len(edges.graph))
+    scores[edges.indices] = 0 if edges.scores is None else edges.scores
+    return scores
+
+
+def _effects(experiment: Experiment, edges: Ranking | Circuit, listed: Circuit) -> np.ndarray | None:
+    """Signed attributions. A learned mask has no sign, and another tool's file does not say what its sign means."""
+    from ..methods.attribution import attribution
+    from ..tasks.metrics import KL
+
+    if edges.provenance.get("method") in ("eap", "eap-ig", "exact"):
+        return _scores(edges)[listed.indices]
+    if not experiment.model.gradients:
+        return None
+    path = (
+        [0.125, 0.375, 0.625, 0.875]
+        if experiment.ablation == "corrupted"
+        else [0.5 if experiment.metric is KL else 1.0]
+    )
+    return attribution(experiment.sample(EFFECT_PAIRS, 0), experiment.metric, path).scores[listed.indices]
+
+
+def _worst(experiment: Experiment, result: Result) -> list[dict[str, Any]]:
+    from ..evaluation.evaluate import SHOWN_PAIRS, measure
+
+    (again,) = measure(
+        experiment.subset(np.argsort(-result.pair_kl, kind="stable")[:SHOWN_PAIRS].tolist()), [result.circuit]
+    )
+    return [tokens | row for tokens, row in zip(again.top_tokens, again.to_table().to_pylist(), strict=True)]
+
+
+def _attention(experiment: Experiment, listed: Circuit) -> dict[str, Any] | None:
+    """In hundredths, on the first test prompt, for the heads of the best edges."""
+    from ..evaluation.attention import attention
+    from ..tasks.tokens import show
+
+    senders = dict.fromkeys(listed.graph.senders[sender] for sender in listed.graph.ends(listed.indices)[1])
+    names = [name for name in senders if ".h" in name][:MOST_HEADS]
+    if not names:
+        return None
+    patterns = attention(experiment, [tuple(map(int, name[1:].split(".h"))) for name in names], QUERIES)  # type: ignore[misc]
+    tokens = show(experiment.model.tokenizer, experiment.examples[0]["clean"][: patterns.shape[-1]])
+    return {
+        "tokens": tokens[-KEYS:],
+        "heads": dict(zip(names, (100 * patterns[..., -KEYS:]).round().astype(int).tolist(), strict=True)),
+    }
+
+
+def _add_extra(
+    name: str,
+    data: dict[str, Any],
+    model: Model,
+    test: Task,
+    train: Task | None,
+    edges: Ranking | Circuit,
+    chosen: Circuit,
+    listed: Circuit,
+    settings: dict[str, Any],
+) -> None:
+    from ..evaluation.mib import mib_curve
+    from ..methods.discover import discover
+    from ..methods.resample import repeat
+
+    graph, used = chosen.graph, data["result"]["provenance"]
+    options = {**settings, "ablation": used["ablation"], "granularity": graph.granularity, "positions": graph.positions}
+
+    def column(values: np.ndarray, known: np.ndarray) -> list[float | None]:
+        return [float(values[edge]) if known[edge] else None for edge in listed.indices]
+
+    if name == "minimality":
+        found = discover(model, test[:CURVE_PAIRS], "exact", candidates=chosen, within=chosen, **options)
+        data["edges"]["minimality"] = column(found.scores, chosen.kept)
+    elif name == "exact":
+        # On the same pairs, so that they differ by the approximation alone.
+        best, pairs = Circuit(graph, listed.indices[:EXACT_EDGES]), test[:CURVE_PAIRS]
+        method = "eap-ig" if edges.provenance.get("method") == "eap-ig" else "eap"
+        data["edges"]["exact"] = column(discover(model, pairs, "exact", candidates=best, **options).scores, best.kept)
+        data["edges"]["estimate"], data["estimated_by"] = (
+            column(discover(model, pairs, method, **options).scores, best.kept),
+            method,
+        )
+    elif name == "stability" and train is not None:
+        limits = {key: settings[key] for key in ("batch_size", "memory") if key in settings}
+        rankings = repeat(model, train, edges, RESAMPLES, **limits)
+        kept = [each.chosen(chosen.provenance.get("edges_asked")).kept for each in rankings]
+        data["edges"]["stability"], data["resamples"] = column(np.mean(kept, axis=0), listed.kept), RESAMPLES
+    elif name == "mib":
+        signed, absolute = (mib_curve(model, test, edges, flag, **settings) for flag in (True, False))  # type: ignore[arg-type]
+        data["mib"] = {"cpr": signed.cpr, "cmd": absolute.cmd, "signed": vars(signed), "absolute": vars(absolute)}

@@ -1,0 +1,216 @@
+// Draws the layout that report/layout.py made. All text from the data is set as text, never as markup.
+const byId = (id) => document.getElementById(id);
+const view = JSON.parse(byId("view").textContent);
+const { edges, attention } = view;
+const COLOURS = { helps: [31, 111, 178], hurts: [209, 73, 91], plain: [107, 114, 128] };
+const state = { size: view.start, chosen: null, query: "", sort: null, descending: true, hidden: new Set() };
+
+function make(tag, attributes = {}, ...children) {
+  const inSvg = tag.startsWith("svg:");
+  const element = inSvg ? document.createElementNS("http://www.w3.org/2000/svg", tag.slice(4)) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name, value);
+    else element.setAttribute(name, value);
+  }
+  element.append(...children);
+  return element;
+}
+
+const colour = (effect) => (effect === undefined ? COLOURS.plain : effect >= 0 ? COLOURS.helps : COLOURS.hurts);
+const tint = (rgb, share) => `rgb(${rgb.map((part) => Math.round(255 - share * (255 - part)))})`;
+const signed = (value) => (value >= 0 ? "+" : "−") + Math.abs(value).toPrecision(Math.abs(value) < 0.1 ? 2 : 3);
+const inSize = (sizes) => (sizes >> state.size) & 1;
+const effectOf = (link) => edges.effect?.[link.edge];
+const shownLinks = () => view.links.filter((link) => inSize(edges.sizes[link.edge]) && !state.hidden.has(link.port));
+const labelOf = (name) => view.cards[name]?.label ?? "";
+const matches = (text) => state.query !== "" && text.toLowerCase().includes(state.query);
+const isFound = (node) => [node.name, node.label, labelOf(node.name)].some(matches);
+
+function choose(name) {
+  state.chosen = state.chosen === name ? null : name;
+  render();
+}
+
+// What each visible node does in all: its own effect if it has one, or else the sum over the edges that leave it.
+function nodeEffects(links) {
+  const sums = new Map([["logits", 0]]);
+  const counted = new Set();
+  for (const link of links) {
+    sums.set(link.target, sums.get(link.target) ?? 0);
+    sums.set(link.source, (sums.get(link.source) ?? 0) + (counted.has(link.edge) ? 0 : effectOf(link) ?? 0));
+    counted.add(link.edge);
+  }
+  for (const [name, [effect, sizes]] of Object.entries(view.nodeEffects)) if (inSize(sizes)) sums.set(name, effect);
+  return sums;
+}
+
+function drawLink(link, lit) {
+  const [x0, y0, ...rest] = link.points;
+  const strength = view.strengths[link.edge];
+  const opacity = lit === true ? 0.4 + 0.6 * strength : 0.07 + 0.85 * strength;
+  return make("svg:path", {
+    d: `M${x0} ${y0}C${rest.join(" ")}`,
+    class: `${link.port} ${lit === false ? "faint" : ""}`,
+    stroke: tint(colour(effectOf(link)), 1),
+    "stroke-width": (lit ? 1 : 0.5) + 6 * strength ** 1.5,
+    style: `opacity:${opacity}`,
+  }, make("svg:title", {}, edges.name[link.edge]));
+}
+
+function drawNode(node, effect, share, ports, faint) {
+  const classes = ["node", node.kind, faint && "faint", isFound(node) && "found", node.name === state.chosen && "chosen"];
+  return make("svg:g", {
+    class: classes.filter(Boolean).join(" "),
+    transform: `translate(${node.x} ${node.y})`,
+    "data-name": node.name,
+    tabindex: 0,
+    click: () => choose(node.name),
+    keydown: (event) => event.key === "Enter" && choose(node.name),
+  },
+  make("svg:title", {}, `${node.name} ${labelOf(node.name)}`),
+  make("svg:rect", { x: -node.width / 2, y: -10, width: node.width, height: 20, rx: 4, fill: tint(colour(effect), share) }),
+  make("svg:text", { fill: share > 0.6 ? "white" : "#1f2937" }, node.label),
+  ...[..."qkv"].map((port, place) => make("svg:text", { class: "port", x: 13 * place - 9, y: 15 }, ports.has(port) ? port : "")));
+}
+
+function drawCircuit(links, effects) {
+  const focus = new Set(state.chosen ? [state.chosen] : view.nodes.filter(isFound).map((node) => node.name));
+  const isLit = (link) => focus.has(link.source) || focus.has(link.target) || (!state.chosen && matches(edges.name[link.edge]));
+  const narrowed = state.chosen !== null || state.query !== "";
+  const near = new Set([...focus, ...links.filter(isLit).flatMap((link) => [link.source, link.target])]);
+  // The embedding and the first MLP carry nearly everything, and would leave every other box pale.
+  const most = Math.max(1e-30, ...[...effects].filter(([name]) => !["input", "m0"].includes(name)).map(([, x]) => Math.abs(x)));
+  const ports = Map.groupBy(links, (link) => link.target);
+  byId("drawing").replaceChildren(
+    ...view.rows.map((row) => make("svg:text", { class: "row", x: 8, y: row.y }, row.label)),
+    ...links.toSorted((a, b) => view.strengths[a.edge] - view.strengths[b.edge]).map((link) => drawLink(link, narrowed ? isLit(link) : null)),
+    ...view.nodes.filter((node) => effects.has(node.name)).map((node) => {
+      const share = node.kind === "end" ? 0 : Math.min(1, Math.abs(effects.get(node.name)) / most) ** 0.7;
+      const used = new Set((ports.get(node.name) ?? []).map((link) => link.port));
+      return drawNode(node, effects.get(node.name), share, used, narrowed && !near.has(node.name));
+    }),
+  );
+}
+
+// A few words on a node: a feature's label or tokens, or the token that a head looks at most from the last position.
+function hint(name) {
+  const card = view.cards[name];
+  if (card) return card.label ? [card.label] : ["on ", ...[...new Set(card.passages.map((x) => x.token))].slice(0, 3).map(token)];
+  const row = attention?.heads[name]?.at(-1);
+  if (!row) return [];
+  const best = row.indexOf(Math.max(...row.slice(1)), 1);
+  return row[best] >= 15 ? ["looks at ", token(attention.tokens[best]), ` ${row[best]}%`] : [];
+}
+
+const token = (text) => make("code", {}, text.replaceAll("\n", "⏎"));
+
+function ranked(title, items) {
+  const most = Math.max(1e-30, ...items.map((item) => Math.abs(item.effect ?? 0)));
+  const rows = items.map((item) => make("tr", {},
+    make("td", {}, make("a", { click: () => choose(item.name) }, item.name), item.port ? ` ${item.port}` : ""),
+    make("td", {}, item.effect === undefined ? "" : signed(item.effect)),
+    make("td", {}, make("span", { class: "bar", style: `width:${(40 * Math.abs(item.effect ?? 0)) / most}px;background:${tint(colour(item.effect), 1)}` })),
+    make("td", {}, ...(item.hinted ? hint(item.name) : []))));
+  return items.length ? [make("h3", {}, title), make("table", {}, ...rows)] : [];
+}
+
+function pattern(name) {
+  const rows = attention?.heads[name];
+  if (!rows) return [];
+  const queries = attention.tokens.slice(-rows.length);
+  const cell = (share) => make("td", { title: `${share}%`, style: `background:${tint(COLOURS.helps, Math.sqrt(share / 100))}` });
+  return [
+    make("h3", {}, "Attention on a test prompt"),
+    make("p", { class: "note" }, "Each row is a token, and shows where it looks."),
+    make("table", { class: "pattern" },
+      ...rows.map((row, place) => make("tr", {}, make("th", {}, queries[place].slice(0, 12)), ...row.map(cell))),
+      make("tr", {}, make("th"), ...attention.tokens.map((text) => make("th", { class: "key" }, text.slice(0, 12))))),
+  ];
+}
+
+function card(name) {
+  const found = view.cards[name];
+  if (!found) return [];
+  return [
+    make("p", {}, make("b", {}, found.label ?? "")),
+    make("p", {}, "Promotes ", ...found.promotes.flatMap((text) => [token(text), " "])),
+    ...found.passages.map((x) => make("p", { class: "passage" }, x.before, make("mark", {}, x.token), x.after)),
+    found.link?.startsWith("https://") ? make("a", { href: found.link }, "Neuronpedia") : "",
+  ];
+}
+
+function drawPanel(links, effects) {
+  const strongest = links.toSorted((a, b) => view.strengths[b.edge] - view.strengths[a.edge]);
+  const ends = (side, other, name) => strongest.filter((link) => link[side] === name).map((link) => ({ name: link[other], port: link.port, effect: effectOf(link) }));
+  const hinted = (items) => items.slice(0, 10).map((item) => ({ ...item, hinted: true }));
+  const name = state.chosen;
+  if (name) {
+    const back = make("a", { click: () => choose(name) }, "show all");
+    const lists = [ranked("Reads from", ends("target", "source", name)), ranked("Writes to", ends("source", "target", name))];
+    return byId("panel").replaceChildren(make("h3", {}, `${name} `, make("small", {}, back)), ...card(name), ...pattern(name), ...lists.flat());
+  }
+  const writers = hinted(ends("target", "source", "logits"));
+  const others = [...effects].filter(([node, effect]) => effect && node !== "input" && !writers.some((item) => item.name === node));
+  byId("panel").replaceChildren(
+    ...ranked("What writes the answer", writers),
+    ...ranked("The strongest nodes before those", hinted(others.sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).map(([node, effect]) => ({ name: node, effect })))),
+    attention ? make("p", { class: "note" }, "Attention is from the last token of: ", attention.tokens.join("").slice(-200)) : "",
+    make("p", { class: "note" }, "Click a node to see its edges" + (attention ? " and its attention." : " and its passages.")),
+  );
+}
+
+function drawTable(links) {
+  const wanted = (link) => (state.chosen ? [link.source, link.target].includes(state.chosen) : !state.query || [edges.name[link.edge], labelOf(link.source), labelOf(link.target)].some(matches) || view.nodes.some((node) => [link.source, link.target].includes(node.name) && matches(node.label)));
+  const numbers = [...new Set(links.filter(wanted).map((link) => link.edge))];
+  const values = edges[state.sort];
+  if (values) {
+    const order = state.sort === "name" ? (a, b) => values[a].localeCompare(values[b], "en", { numeric: true }) : (a, b) => (values[a] ?? -Infinity) - (values[b] ?? -Infinity) || 0;
+    numbers.sort((a, b) => (state.descending ? order(b, a) : order(a, b)));
+  }
+  const sortBy = (key) => () => {
+    Object.assign(state, { sort: key, descending: state.sort === key ? !state.descending : key !== "name" });
+    render();
+  };
+  const columns = [["name", "Edge"], ...view.columns];
+  const arrow = (key) => (state.sort === key ? (state.descending ? " ▾" : " ▴") : "");
+  byId("table-title").textContent = `${numbers.length.toLocaleString("en")} edges`;
+  byId("edges").tHead.replaceChildren(make("tr", {}, ...columns.map(([key, title]) => make("th", {}, make("button", { click: sortBy(key) }, title + arrow(key))))));
+  byId("edges").tBodies[0].replaceChildren(...numbers.map((edge) => make("tr", {}, ...columns.map(([key]) => make("td", {}, edges[key][edge] ?? "")))));
+}
+
+function render() {
+  const links = shownLinks();
+  const effects = nodeEffects(links);
+  if (!effects.has(state.chosen)) state.chosen = null;
+  byId("measured").textContent = view.sizes[state.size];
+  drawCircuit(links, effects);
+  drawPanel(links, effects);
+  drawTable(links);
+}
+
+function enableZoom(svg) {
+  const box = svg.viewBox.baseVal;
+  const zoom = (factor, x = box.x + box.width / 2, y = box.y + box.height / 2) =>
+    Object.assign(box, { x: x - (x - box.x) * factor, y: y - (y - box.y) * factor, width: box.width * factor, height: box.height * factor });
+  byId("zoom-in").onclick = () => zoom(0.7);
+  byId("zoom-out").onclick = () => zoom(1 / 0.7);
+  byId("zoom-fit").onclick = () => Object.assign(box, { x: 0, y: 0, width: view.width, height: view.height });
+  svg.addEventListener("wheel", (event) => {
+    if (!event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    const point = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
+    zoom(event.deltaY > 0 ? 1.15 : 1 / 1.15, point.x, point.y);
+  }, { passive: false });
+  svg.onpointermove = (event) => {
+    const scale = svg.getScreenCTM().a;
+    if (event.buttons === 1) Object.assign(box, { x: box.x - event.movementX / scale, y: box.y - event.movementY / scale });
+  };
+}
+
+byId("size").oninput = (event) => { state.size = Number(event.target.value); render(); };
+byId("search").oninput = (event) => { Object.assign(state, { query: event.target.value.trim().toLowerCase(), chosen: null }); render(); };
+for (const box of document.querySelectorAll("[data-port]")) {
+  box.onchange = () => { state.hidden[box.checked ? "delete" : "add"](box.dataset.port); render(); };
+}
+enableZoom(byId("drawing"));
+render();

@@ -1,0 +1,121 @@
+"""What a report measures, against slower ways to the same numbers."""
+
+import numpy as np
+import pytest
+import torch
+
+import circuit_plugin as cp
+from circuit_plugin.evaluation.attention import attention
+from circuit_plugin.evaluation.intervals import interval
+from circuit_plugin.evaluation.mib import MibCurve
+from circuit_plugin.plugin.experiment import Experiment
+from circuit_plugin.report.words import verdict
+
+import planted
+import tiny
+
+
+@pytest.mark.parametrize("pairs", [40, 128])
+def test_intervals_cover_the_truth_about_95_times_in_100(pairs, monkeypatch):
+    monkeypatch.setattr("circuit_plugin.evaluation.intervals.RESAMPLES", 500)
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(500):
+        gap = rng.normal(3, 1.5, pairs)
+        gained, divergence = 0.8 * gap + rng.normal(0, 1, pairs), rng.gamma(2, 0.15, pairs)
+        found = [(interval(gained), 2.4), (interval(divergence), 0.3), (interval(gained, gap), 0.8)]
+        covered.append([low <= truth <= high for (low, high), truth in found])
+    assert all(0.92 <= share <= 0.98 for share in np.mean(covered, axis=0)), np.mean(covered, axis=0)
+
+
+def test_intervals_of_one_pair_and_of_equal_values():
+    assert interval(np.array([1.0])) is None and interval(np.zeros(5)) == (0, 0)
+
+
+def test_a_study_of_the_planted_circuit():
+    model, (train, test) = planted.model(0), planted.task(40, 0).split()
+    ranking = cp.discover(model, train, "eap")
+    circuit = ranking.top(8)
+    data = cp.study(
+        model, test, ranking, circuit=8, extras=["minimality", "stability", "exact", "mib"], train=train
+    ).data
+    assert data["result"]["kl"] == pytest.approx(cp.evaluate(model, test, circuit).kl, abs=1e-6)
+    assert verdict(data["result"])[0] == "good" and abs(data["knocked_out"]["faithfulness"]) < 0.05
+    assert all(abs(each["faithfulness"]) < 0.05 and each["edges"] <= len(circuit) for each in data["random"])
+    assert [pair["kl"] for pair in data["worst"]] == pytest.approx(
+        sorted(cp.evaluate(model, test, circuit).pair_kl)[:-6:-1], abs=1e-5
+    )
+
+    edges = {
+        name: {key: column[place] for key, column in data["edges"].items()}
+        for place, name in enumerate(data["edges"]["name"])
+    }
+    for bit, point in enumerate(data["curve"]):
+        shown = cp.Circuit.from_edges(model, [name for name, edge in edges.items() if edge["sizes"] >> bit & 1])
+        assert cp.evaluate(model, test, shown).faithfulness == pytest.approx(point["faithfulness"], abs=1e-5)
+    for name in circuit.edges:
+        for whole, key in [(circuit, "minimality"), (cp.Circuit.full(model), "exact")]:
+            both = cp.evaluate(model, test, [whole, cp.Circuit.from_edges(model, set(whole.edges) - {name})])
+            assert edges[name][key] == pytest.approx(both[0].metric - both[1].metric, abs=1e-4)
+    assert (
+        all(edges[name]["stability"] == 1 for name in planted.EDGES) and min(x["stability"] for x in edges.values()) < 1
+    )
+    assert data["mib"]["absolute"]["edges"] == [0, 0, 0, 1, 2, 5, 11, 22, 55, 110]
+    assert data["mib"]["absolute"]["faithfulness"] == pytest.approx([0] * 5 + [1] * 5, abs=0.02)
+
+
+def test_mibs_areas_have_the_published_weights():
+    weights = [MibCurve([], list(row)).cpr for row in np.eye(10)]
+    assert weights == pytest.approx([0.0005, 0.002, 0.004, 0.0075, 0.02, 0.04, 0.075, 0.2, 0.4, 0.25])
+    reproduced = MibCurve([], [0, 0, 0.15, 4.64, 10.45, 13.02, 13.77, 14.09, 14.31, 1])
+    assert (reproduced.cpr, reproduced.cmd) == pytest.approx((10.59, 9.60), abs=0.01)
+
+
+def test_signed_and_absolute_curves_take_different_edges():
+    model, task = planted.model(0), planted.task(12, 0)
+    found = cp.discover(model, task, "eap")
+    flipped = cp.Ranking.by_magnitude(found.graph, -found.scores)
+    assert [cp.mib_curve(model, task, flipped, signed).faithfulness[7] > 0.9 for signed in (False, True)] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_circuits_are_connected_and_near_the_size(seed):
+    like = tiny.random_circuit(tiny.model("llama").graph, 0.4, seed)
+    drawn = cp.random_circuit(like, seed)
+    assert drawn == drawn.prune() != cp.random_circuit(like, seed + 1) and 0.7 * len(like) <= len(drawn) <= len(like)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "neox-parallel", "gemma2"])
+def test_attention_equals_the_models_own(family):
+    eager, task = tiny.module(family), tiny.task(1, seed=2)
+    eager.set_attn_implementation("eager")
+    with Experiment(cp.load(eager, tokenizer=tiny.tokenizer()), task) as experiment:
+        found = attention(experiment, [(0, 1), (1, 3)], 4)
+    expected = eager(torch.tensor([experiment.examples[0]["clean"]]), output_attentions=True).attentions
+    np.testing.assert_allclose(found, torch.stack([expected[0][0, 1, -4:], expected[1][0, 3, -4:]]).detach(), atol=1e-5)
+
+
+def test_each_circuit_is_run_in_the_others_place():
+    cases = [
+        (model, planted.task(12, 0), cp.discover(model, planted.task(12, 1), "eap").top(4))
+        for model in (planted.model(0), planted.variant("moved"))
+    ]
+    table = [[result.faithfulness for result in row] for row in cp.cross_evaluate(cases)]
+    np.testing.assert_allclose(table, np.eye(2), atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("share", "tone", "words"),
+    [
+        (None, "bad", "does not show"),
+        (0.1, "bad", "do not carry"),
+        (0.6, "warn", "only part"),
+        (1.1, "good", "carry"),
+        (1.6, "warn", "over-optimised"),
+    ],
+)
+def test_verdicts(share, tone, words):
+    found = verdict({"faithfulness": share, "edges": 9})
+    assert found[0] == tone and words in found[1]
