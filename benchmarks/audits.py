@@ -90,7 +90,7 @@ def sensor() -> Figures:
         GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=2, n_head=4)).save_pretrained(f"{folder}/step-0")
         for step in range(1, 200):
             shutil.copytree(f"{folder}/step-0", f"{folder}/step-{step}")
-        path = _write(folder, "step-*", "eap", 512, 'tokenizer = "tokenizer"')
+        path = _write(folder, "step-*", "eap", 512, 'tokenizer = "tokenizer"\nreports = false')
         first, _, _ = _command(CIRCUITS, "audit", path, "--json")
         names = Names(cp.Audit.read(path))
         for partition in names.audit.partitions():

@@ -1,6 +1,6 @@
 """Train a two-layer model on text that repeats itself, audit its checkpoints, and watch induction heads form.
 
-python examples/induction.py [FOLDER] [STEPS]        # a few minutes on a laptop
+python examples/induction.py [FOLDER] [STEPS]        # about a minute on a laptop
 """
 
 import csv
@@ -16,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from transformers.utils import logging
 
 WORDS = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiu"]
-LENGTH, CHECKPOINTS = 32, 12
+PHRASES, CHECKPOINTS = 14, 10
 AUDIT = """\
 output = "audit"
 checkpoints = ["checkpoints/step-*"]
@@ -27,9 +27,10 @@ edges = 12
 
 
 def text(rng):
-    """Token ids: a run of different words, again and again. Its length varies, so position is no help."""
-    run = rng.sample(range(1, len(WORDS) + 1), rng.randint(6, 16))
-    return [0, *(run * LENGTH)[: LENGTH - 1]]
+    """Token ids: a few phrases of two words, repeated in random order, so that only the word before is any help."""
+    words = rng.sample(range(1, len(WORDS) + 1), 2 * rng.randint(3, 7))
+    phrases = rng.choices(list(zip(words[::2], words[1::2], strict=True)), k=PHRASES)
+    return [0, *(word for phrase in phrases for word in phrase)]
 
 
 def train(folder, steps):
@@ -37,12 +38,14 @@ def train(folder, steps):
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<s>")
     torch.manual_seed(0)
-    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape))
-    optimizer, rng = torch.optim.AdamW(model.parameters(), 1e-3), random.Random(0)
+    optimizer, rng = torch.optim.AdamW(model.parameters(), 2e-3), random.Random(0)
     for step in range(1, steps + 1):
         ids = torch.tensor([text(rng) for _ in range(64)])
-        loss = model(ids, labels=ids).loss
+        labels = ids.clone()
+        labels[:, 1::2] = -100  # Which phrase comes next is left to chance.
+        loss = model(ids, labels=labels).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -66,7 +69,7 @@ def write_task(path):
             rows.writerow([*prompts, clean[first + 1], clean[second + 1]])
 
 
-def main(folder="runs/induction", steps=1800):
+def main(folder="runs/induction", steps=500):
     folder = Path(folder)
     logging.disable_progress_bar()
     train(folder / "checkpoints", int(steps))

@@ -51,7 +51,9 @@ def test_clicks_backfill_the_assets_and_the_schedule_audits_what_is_new(processe
     processes.kill(ui.process)
     shutil.copytree(saved / "noisy", ui.folder / "training/step-2")
     ui = Ui(processes, watch=False, schedule="* * * * *")
-    assert ui.audited(3)[:2] == ["baseline", "stable"] and ui.runs()[2] == ("training_step-2", "SUCCESS", "schedule")
+    # A backfill keeps no order, so the schedule may also redo a finding that was made before its baseline's.
+    wait_until(lambda: ("training_step-2", "SUCCESS", "schedule") in ui.runs(), ui.process.log)
+    assert ui.audited(3)[:2] == ["baseline", "stable"]
 
 
 def test_the_sensor_audits_new_folders_and_hub_revisions_unasked(processes, page, saved):
