@@ -25,7 +25,7 @@ def test_the_likeliest_tokens_and_a_changed_set_up_are_shown():
     model, task = planted.model(0), planted.task(8, 0)
     circuit = cp.discover(model, task, "eap", metric="log_prob").top(4)
     result = cp.evaluate(model, task, circuit, batch_size=2)
-    for sample, pair in zip(result.top_tokens, task[:3], strict=True):
+    for sample, pair in zip(result.top_tokens, task[:5], strict=True):
         assert sample["prompt"] == "<s>" + pair.clean
         assert [sample[run][0] for run in ("model", "circuit", "empty")] == [*pair.answer * 2, *pair.wrong_answer]
     assert result.differences == ["found with metric 'log_prob', evaluated with 'logit_diff'"]
