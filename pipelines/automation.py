@@ -67,7 +67,8 @@ def _requests(names: Names, instance: dg.DagsterInstance, retry: bool) -> list[d
             request = history.request_key(partition)
             latest = _latest_run(names, instance, key)
             if latest is None or (latest.is_finished and (retry or latest.tags.get(REQUEST) != request)):
-                requests.append(dg.RunRequest(partition_key=key, tags={REQUEST: request}))
+                # A schedule's requests need run keys, which last for one tick. A sensor's would last for ever.
+                requests.append(dg.RunRequest(str(key) if retry else None, partition_key=key, tags={REQUEST: request}))
     reason = f"Waiting for {listing(waiting)}. {next(iter(waiting.values()))}" if waiting else "Nothing is new."
     return requests or [dg.SkipReason(reason)]
 

@@ -49,7 +49,8 @@ def test_clicks_backfill_the_assets_and_the_schedule_audits_what_is_new(processe
     assert "already running" in processes.run(CIRCUITS, "ui", "audit.toml", "--port", free_port()).stderr
 
     processes.kill(ui.process)
-    shutil.copytree(saved / "noisy", ui.folder / "training/step-2")
+    for name in ("step-2", "step-3"):
+        shutil.copytree(saved / "noisy", ui.folder / "training" / name)
     ui = Ui(processes, watch=False, schedule="* * * * *")
     # A backfill keeps no order, so the schedule may also redo a finding that was made before its baseline's.
     wait_until(lambda: ("training_step-2", "SUCCESS", "schedule") in ui.runs(), ui.process.log)
