@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 
 import dagster as dg
 import pyarrow.parquet as pq
@@ -15,6 +16,11 @@ from processes import CIRCUITS, free_port, wait_until
 pytestmark = pytest.mark.integration
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Ui:
     def __init__(self, processes, **keys):
         self.folder, port = processes.folder, free_port()
@@ -22,6 +28,7 @@ class Ui:
         (self.folder / "audit.toml").write_text("".join(f"{key} = {json.dumps(x)}\n" for key, x in keys.items()))
         self.url = f"http://127.0.0.1:{port}"
         self.process = processes.start(CIRCUITS, "ui", "audit.toml", "--port", port, ready=self.url)
+        wait_until(lambda: is_listening(port), self.process.log)  # Dagster logs its address before it listens.
 
     def runs(self):
         """Each run's checkpoint, status and cause, oldest first."""
