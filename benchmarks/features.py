@@ -22,8 +22,12 @@ PREPOSITIONS = ("near", "behind", "beside", "by", "with", "of", "from", "under")
 VERBS = (("is", "are"), ("was", "were"), ("has", "have"), ("does", "do"))
 
 
-def _agreement(seed: int) -> tuple[cp.Task, cp.Task]:
-    return cp.load_task(DATA / "across-a-preposition.toml", size=200, seed=seed).split(seed=seed)
+def _agreement(model: cp.Model, seed: int) -> tuple[cp.Task, cp.Task]:
+    """200 pairs with one token for each word, so that their positions correspond."""
+    pairs = cp.load_task(DATA / "across-a-preposition.toml", size=600, seed=seed).fit(model.tokenizer)
+    even = [x for x in pairs if len(model.tokenizer.tokenize(x.clean)) == len(str(x.clean).split())]
+    rows = [{key: getattr(x, key) for key in ("clean", "corrupted", "answer", "wrong_answer")} for x in even[:200]]
+    return cp.load_task(rows).split(seed=seed)
 
 
 def _sentences(model: cp.Model, held_out: set[str], seed: int) -> list[str]:
@@ -68,7 +72,7 @@ def feature_circuits(*seeds: str) -> Figures:
     """Agreement, with layers 0 and 1 intact. Each seed has its own prompts, sampled text and SAEs."""
     model, runs = cp.load(PYTHIA), []
     for seed in map(int, seeds or "012"):
-        train, test = _agreement(seed)
+        train, test = _agreement(model, seed)
         held_out = {str(text) for pair in test.fit(model.tokenizer) for text in (pair.clean, pair.corrupted)}
         with TemporaryDirectory() as folder:
             texts = _sentences(model, held_out, seed)
@@ -105,7 +109,8 @@ def feature_circuits(*seeds: str) -> Figures:
 
 def feature_speed(size: str = "4096") -> Figures:
     """SAEs of `size` features, with random weights, at the input and at each layer's three sites. 100 pairs."""
-    model, (train, _) = cp.load(PYTHIA), _agreement(0)
+    model = cp.load(PYTHIA)
+    train, _ = _agreement(model, 0)
     sites = default_sites(model, kinds=("input", "a", "m", "r"))
     features = cp.attach_saes(model, _untrained(sites, int(size)), train, check=False)
     attribution = ratio(partial(features.rank, train, "attribution", positions="token"), plain_pass(model, train), 3)
