@@ -13,7 +13,7 @@ from circuit_plugin.audit.features import steps_of
 from circuit_plugin.audit.finding import Finding
 from circuit_plugin.audit.partition import Made, Partition
 from circuit_plugin.audit.prompts import PARTS
-from circuit_plugin.audit.reports import write_overview
+from circuit_plugin.audit.reports import OVERVIEW, write_overview
 from circuit_plugin.audit.store import digest
 from circuit_plugin.audit.verdict import CHECKS
 from circuit_plugin.audit.webhook import alert_not_audited
@@ -24,6 +24,8 @@ from .pages import link
 
 Step = Callable[[Partition, dg.AssetExecutionContext], dg.MaterializeResult]
 DRIFT_FIGURES = ("behaviour", "baseline_faithfulness", "overlap", "weighted_overlap", "rank_correlation")
+OWN_OVERVIEW = "circuits/own_overview"
+"""A tag on runs whose starter writes the overview, once for them all."""
 
 
 def prompts(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
@@ -91,10 +93,12 @@ def drift(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeRe
     return dg.MaterializeResult(metadata=metadata, data_version=dg.DataVersion(version), check_results=checks)
 
 
-def report(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
+def report(partition: Partition, context: dg.AssetExecutionContext) -> dg.MaterializeResult:
     """A page for each circuit that opens offline, with its curves and controls, and the overview of the audit."""
     made, output = {method: partition.report(method) for method in partition.audit.methods}, partition.audit.output
-    shown: dict[str, Any] = {"overview": link(output, write_overview(partition.audit))}
+    if OWN_OVERVIEW not in context.run.tags:
+        write_overview(partition.audit)
+    shown: dict[str, Any] = {"overview": link(output, output / OVERVIEW)}
     for method, each in made.items():
         shown[f"{method} report"] = link(output, partition.folder / method / "report.html")
         shown[f"{method} circuit"] = dg.MetadataValue.md(

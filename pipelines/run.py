@@ -12,11 +12,10 @@ from circuit_plugin.audit.weights import release_model
 from circuit_plugin.files import make_folder
 
 from .assets import drift, report, steps
-from .definitions import audit_definitions, worker_job
+from .definitions import audit_definitions
 from .instance import NO_TELEMETRY, enter_instance
 from .names import Names, partition_key
-
-QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+from .one_run import run_here, run_on_workers
 
 Outcome = tuple[Partition, str | None]
 """A partition that was run, with the reason if it failed."""
@@ -78,31 +77,21 @@ def run_audit(audit: Audit, partitions: list[Partition]) -> Iterator[Outcome]:
 def _here(audit: Audit, instance: dg.DagsterInstance, partitions: list[Partition]) -> Iterator[Outcome]:
     job = audit_definitions(audit.path).resolve_job_def("audit")
     for partition in partitions:
-        result = job.execute_in_process(QUIET, instance, partition_key=partition_key(partition), raise_on_error=False)
-        yield partition, _reason(result)
+        yield partition, run_here(job, instance, partition_key(partition))
 
 
-def _on_workers(audit: Audit, instance: dg.DagsterInstance, partitions: list[Partition]) -> Iterator[Outcome]:
+def _on_workers(audit: Audit, _: dg.DagsterInstance, partitions: list[Partition]) -> Iterator[Outcome]:
     """Partitions run side by side as far as their evaluation. Drift then goes in order, as it needs baselines."""
     names = Names(audit)
 
     def execute(partition: Partition, last: bool) -> str | None:
         chosen = [names.asset(step.__name__) for step in steps(audit) if (step in (drift, report)) == last]
-        tags = {"dagster/partition": str(partition_key(partition))}
-        job = dg.reconstructable(worker_job)
-        with dg.execute_job(job, instance, QUIET, tags, asset_selection=chosen) as result:
-            return _reason(result)
+        return run_on_workers(str(partition_key(partition)), chosen)
 
-    with ThreadPoolExecutor(audit.settings.models_at_once + 1) as threads:
+    threads = ThreadPoolExecutor(audit.settings.models_at_once + 1)
+    try:
         reasons = threads.map(lambda partition: execute(partition, last=False), partitions)
         for partition, reason in zip(partitions, reasons, strict=True):
             yield partition, reason or execute(partition, last=True)
-
-
-def _reason(result: dg.ExecuteInProcessResult | dg.JobExecutionResult) -> str | None:
-    reasons = []
-    for event in result.get_step_failure_events():
-        data = event.step_failure_data
-        error = data.error and (data.error.cause or data.error).message
-        reasons.append((data.user_failure_data and data.user_failure_data.description) or error or "")
-    return None if result.success else "\n".join(reasons).strip() or "The run ended early. Run the audit again."
+    finally:
+        threads.shutdown(cancel_futures=True)
