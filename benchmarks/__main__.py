@@ -2,12 +2,11 @@
 
 import json
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 from circuit_plugin.errors import InputError, choose
 
 from .catalogue import BENCHMARKS, QUICK, run
+from .processes import in_new_process
 
 
 def main(names: list[str]) -> None:
@@ -19,8 +18,7 @@ def main(names: list[str]) -> None:
         raise SystemExit(2) from None
     figures = {}
     for name in names:
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            figures[name] = pool.submit(run, name).result()
+        figures[name] = in_new_process(run, name)
         print(name)
         for key, value in figures[name].items():
             print(f"  {key}: {json.dumps(value)}", flush=True)

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,8 +14,8 @@ import torch
 import circuit_plugin as cp
 
 from .measure import GPT2, Figures, timed
+from .processes import CIRCUITS, command
 
-CIRCUITS = str(Path(sys.executable).with_name("circuits"))
 SCRIPT = """
 import tempfile, circuit_plugin as cp
 model = cp.load({!r})
@@ -39,14 +36,10 @@ def _write(folder: str, checkpoints: str, method: str, pairs: int, more: str = "
     return path
 
 
-def _command(*command: object) -> tuple[float, float, Any]:
+def _command(*words: object) -> tuple[float, float, Any]:
     """A command's seconds, its peak memory in gigabytes, and its last line as JSON."""
-    start = time.perf_counter()
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        output = process.stdout.read() if process.stdout else b""
-        usage = os.wait4(process.pid, 0)[2]
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    return time.perf_counter() - start, peak, json.loads(output.splitlines()[-1])
+    seconds, peak, line = command(*words)
+    return seconds, peak, json.loads(line)
 
 
 def audit(*methods: str) -> Figures:

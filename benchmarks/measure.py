@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +17,8 @@ import torch
 
 import circuit_plugin as cp
 from circuit_plugin.plugin.experiment import Experiment
+
+from .processes import GIGABYTES_PER_RSS
 
 DATA = Path(__file__).with_name("data")
 GPT2, PYTHIA, SMOLLM = "openai-community/gpt2", "EleutherAI/pythia-70m-deduped", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,4 +63,4 @@ def ratio(work: Callable[[], object], base: Callable[[], object], repeats: int =
 
 
 def peak_gigabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * GIGABYTES_PER_RSS

@@ -6,6 +6,7 @@ import csv
 import gzip
 import json
 import random
+from collections.abc import Callable
 from functools import partial
 
 import circuit_plugin as cp
@@ -31,7 +32,30 @@ def speed() -> Figures:
         result, key = cp.evaluate(model, test, circuit), f"evaluate_{len(circuit)}"
         figures[f"{key}_F"] = ratio(partial(cp.evaluate, model, test, circuit), forward, 3)
         figures[f"{key}_largest_error"] = max(abs(result.metric - known["logit_diff"]), abs(result.kl - known["kl"]))
-    return figures
+    return figures | {"further_circuit_F": _further_circuit(model, test, ranking, forward)}
+
+
+def _further_circuit(model: cp.Model, test: cp.Task, ranking: cp.Ranking, forward: Callable[[], None]) -> float:
+    """What each circuit after the first adds to a call. All have about 300 edges, and no two are the same."""
+    circuits = [ranking.fill(size) for size in range(296, 305)]
+    one, nine = (ratio(partial(cp.evaluate, model, test, some), forward, 3) for some in (circuits[:1], circuits))
+    return (nine - one) / 8
+
+
+def bfloat16() -> Figures:
+    """GPT-2 on the reference pairs in bfloat16, against float32. F stays a pass in float32."""
+    (train, test), figures = reference_pairs(), Figures()
+    exact, quick = cp.load(GPT2, dtype="float32"), cp.load(GPT2, dtype="bfloat16")
+    for method in ("eap", "eap-ig"):
+        wide, narrow = (cp.discover(model, train, method) for model in (exact, quick))
+        figures[method] = {
+            "F": ratio(partial(cp.discover, quick, train, method), plain_pass(exact, train)),
+            **{f"share_of_top_{n}": len({*wide.order[:n]} & {*narrow.order[:n]}) / n for n in (100, 300, 1000)},
+            "largest_error": float(abs(wide.scores - narrow.scores).max()),
+            "largest_score": float(abs(wide.scores).max()),
+        }
+    results = [cp.evaluate(model, test, wide.top(1000)) for model in (exact, quick)]
+    return figures | {"metric_and_kl": [[result.metric, result.kl] for result in results]}
 
 
 def mask_step() -> Figures:

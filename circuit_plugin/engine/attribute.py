@@ -118,6 +118,8 @@ def _contract(
 ) -> Float[Tensor, "group sender receiver"]:
     """`changes` are the senders' differences, as `Run.outputs` lists them."""
     n_layers, n_units, d_model = len(net.layers), net.n_units, net.d_model
+    # Only factors and each chunk's product are rounded to this type. The sums inside and over products are wide.
+    dtype = torch.bfloat16 if net.cpu_bfloat16 else net.dtype
     most = max(16, CPU_CHUNK_BYTES // (4 * n_units * d_model)) if net.device.type == "cpu" else gradients.rows
     scores = torch.zeros(n_groups, net.n_senders, net.n_receivers, dtype=net.dtype, device=net.device)
     members = groups.argsort(stable=True).split(groups.bincount(minlength=n_groups).tolist())
@@ -125,20 +127,22 @@ def _contract(
         # Chunks of about equal size, and an odd one, which `batched` is fastest on.
         by_layer = total[:, :-1].unflatten(1, (n_layers, n_units + 1))
         for rows in group.split(math.ceil(len(group) / math.ceil(len(group) / most)) | 1) if len(group) else ():
-            deltas = net.buffer("deltas", net.n_senders, len(rows), d_model)
+            deltas = net.buffer("deltas", net.n_senders, len(rows), d_model, dtype=dtype)
             deltas[0] = changes[0][rows]
             for index, layer in enumerate(net.layers):
                 first = net.first_sender(index)
-                at_units = batched(gradients.units[index, rows].transpose(0, 1), layer.folded())
+                at_units = batched(gradients.units[index, rows].to(dtype).transpose(0, 1), layer.folded(dtype))
                 by_layer[:first, index, :-1] += linear(deltas[:first].flatten(1), at_units.flatten(1))
-                heads = changes[1 + 2 * index][rows].unflatten(1, (net.n_heads, -1)).transpose(0, 1)
-                deltas[first : first + net.n_heads] = batched(heads, layer.writing())
+                heads = changes[1 + 2 * index][rows].to(dtype).unflatten(1, (net.n_heads, -1)).transpose(0, 1)
+                batched(heads, layer.writing(dtype=dtype), deltas[first : first + net.n_heads])
                 deltas[first + net.n_heads] = changes[2 + 2 * index][rows]
-            at_others = linear(deltas.flatten(1), gradients.others[:, rows].flatten(1))
+            at_others = linear(deltas.flatten(1), gradients.others[:, rows].flatten(1).to(dtype))
             by_layer[:, :, -1] += at_others[:, :-1]
             total[:, -1] += at_others[:, -1]
-            along = deltas.transpose(0, 1) @ gradients.directions[rows].flatten(1, 2).mT
-            along = along.unflatten(-1, (n_layers, -1))
+            # In bfloat16 the product would make this copy itself, ten times more slowly.
+            by_row = deltas.transpose(0, 1).contiguous() if net.cpu_bfloat16 else deltas.transpose(0, 1)
+            along = by_row @ gradients.directions[rows].flatten(1, 2).to(dtype).mT
+            along = along.to(net.dtype).unflatten(-1, (n_layers, -1))
             by_layer[:, :, :-1] += torch.einsum("tslk,tlku->slu", along, gradients.amounts[rows])
     return scores * torch.as_tensor(net.spec["valid"], device=net.device)
 

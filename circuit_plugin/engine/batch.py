@@ -133,6 +133,9 @@ class Batch:
         vocabulary: Int[Tensor, "vocab"] | None = None,
     ) -> Float[Tensor, "pair"]:
         """The metric of each pair, summed over its answer positions."""
+        if vocabulary is None and metric.narrow:
+            vocabulary = self.answer_tokens
+            logits, model_logits = logits[:, vocabulary], model_logits[:, vocabulary]
         masks = []
         for rows, tokens in self._marks:
             mask = torch.zeros_like(logits, dtype=torch.bool)

@@ -95,20 +95,20 @@ class Layer:
         zeros = self.norm.bias.new_zeros(1, len(self.norm.bias))
         return self._derived("constant", lambda: self.summable(self.project(zeros)[0]))
 
-    def folded(self) -> Float[Tensor, "unit d_head d_model"]:
+    def folded(self, dtype: torch.dtype) -> Float[Tensor, "unit d_head d_model"]:
         """Every unit's weights, with the norm's gain and centring folded in."""
 
         def fold() -> Tensor:
             weights = self.summable(torch.stack(self.unit_weights)).mul_(self.summable(self.norm.gain))
-            return weights.sub_(weights.mean(-1, keepdim=True) * self.norm.centred)
+            return weights.sub_(weights.mean(-1, keepdim=True) * self.norm.centred).to(dtype)
 
-        return self._derived("folded", fold)
+        return self._derived(f"folded {dtype}", fold)
 
-    def writing(self, heads: list[int] | None = None) -> Float[Tensor, "head d_head d_model"]:
+    def writing(self, heads: list[int] | None = None, dtype: torch.dtype | None = None) -> Float[Tensor, "head d_head d_model"]:
         """The weights that take these heads' recorded outputs to the residual stream."""
         weight = self.out_weight.T.unflatten(0, (self.n_heads, self.d_head))
         chosen = slice(None) if heads is None or len(heads) == self.n_heads else heads
-        return self._derived(f"writing {chosen}", lambda: self._into_residual(weight[chosen]).contiguous())
+        return self._derived(f"writing {chosen} {dtype}", lambda: self._into_residual(weight[chosen]).to(dtype=dtype).contiguous())
 
     def sending(self, delta: Float[Tensor, "head token d_head"], heads: list[int]) -> tuple[Tensor, Tensor | None]:
         """What these heads' changes add to the residual stream: as the two factors of a product, or else whole."""

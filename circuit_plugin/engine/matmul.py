@@ -1,4 +1,4 @@
-"""Float32 matrix products through oneDNN, which is two to three times torch's default on some CPUs.
+"""Matrix products through oneDNN, which is two to three times torch's default on some CPUs.
 
 `torch.nn.functional.linear` defines the result, and serves every other device and type.
 """
@@ -13,14 +13,18 @@ from torch.overrides import TorchFunctionMode
 
 MAX_PACKED_BYTES = 2**30
 """The weights of a model up to this size are copied into oneDNN's own layout, which is faster still."""
-FEW_ROWS = 128
-"""With more rows than this, a second packed copy does not speed the backward pass."""
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether this is a CPU with instructions for it."""
+    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(x) for x in ("avx512_bf16", "amx_bf16"))
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.device.type == weight.device.type == "cpu"
-        and x.dtype == weight.dtype == torch.float32
+        and x.dtype == weight.dtype
+        and (x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and has_bfloat16(x.device)))
         and weight.dim() == 2
         and x.numel() > 0
         and torch.backends.mkldnn.is_available()
@@ -38,15 +42,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def batched(x: Tensor, weight: Tensor) -> Tensor:
-    """`torch.bmm(x, weight)`, without gradients."""
+def batched(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    """`torch.bmm(x, weight, out=out)`, without gradients."""
     count, rows, inner = x.shape
-    # oneDNN's only batched product is a grouped convolution. It is fast unless the rows are few, or are
+    # oneDNN's only batched product in float32 is a grouped convolution. It is fast unless the rows are few, or are
     # a multiple of four, for which it first rearranges its operands.
-    if rows < 24 or rows % 4 == 0 or not suits_onednn(x, weight[0]):
-        return torch.bmm(x, weight)
+    if rows < 24 or rows % 4 == 0 or x.dtype != torch.float32 or not suits_onednn(x, weight[0]):
+        return torch.bmm(x, weight, out=out)
     flat = torch.conv1d(weight.reshape(1, count * inner, -1), x.reshape(-1, inner, 1), groups=count)
-    return flat.view(count, rows, -1)
+    return flat.view(count, rows, -1) if out is None else out.copy_(flat.view_as(out))
 
 
 class Frozen(TorchFunctionMode):
@@ -92,8 +96,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        few = gradient.numel() <= FEW_ROWS * gradient.shape[-1]
-        return linear(gradient, ctx.frozen.pack(ctx.weight.T) if few else ctx.weight.T), None, None, None
+        return linear(gradient, ctx.frozen.pack(ctx.weight.T)), None, None, None
 
 
 def _ordinary(weight: Tensor) -> bool:

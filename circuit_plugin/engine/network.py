@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.activations import NewGELUActivation
 
 from .called import CalledLayer
 from .layer import Layer
-from .matmul import Frozen
+from .matmul import Frozen, has_bfloat16
 from .probes import passes_gradients, stored_weights, wide
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from jaxtyping import Float, Int
+
+SHORT_PROMPT = 128
+"""Up to this many tokens, a CPU's fused attention kernel is slower in bfloat16 than the plain one."""
 
 
 class Network:
@@ -38,6 +42,7 @@ class Network:
         self.n_units = self.n_heads + 2 * spec["n_kv_heads"]
         self.n_senders, self.n_receivers = spec["valid"].shape
         self.buffers: dict[str, Tensor] = {}
+        self.cpu_bfloat16 = False
 
     def __enter__(self) -> Network:
         module = self.model._module
@@ -77,6 +82,7 @@ class Network:
     def _inspect(self) -> None:
         like = self.blocks[0].input
         self.dtype, self.device, self.d_model = wide(like.dtype), like.device, like.shape[-1]
+        self.cpu_bfloat16 = like.dtype == torch.bfloat16 and has_bfloat16(like.device)
         self.frozen = Frozen(self.model._module, self.packed)
         self.unpacked = Frozen(self.model._module, None)
         self.gradients = passes_gradients(self.blocks[0].get(self.spec["attention_norm"]), like)
@@ -91,6 +97,10 @@ class Network:
 
     def trace(self, ids: Int[Tensor, "pair pos"], body: Callable[[], Any], unembed: bool = False) -> Any:
         """Run `body` alongside the model's forward pass on `ids`, which skips its unembedding by default."""
+        with sdpa_kernel(SDPBackend.MATH) if self.cpu_bfloat16 and ids.shape[1] <= SHORT_PROMPT else nullcontext():
+            return self._trace(ids, body, unembed)
+
+    def _trace(self, ids: Tensor, body: Callable[[], Any], unembed: bool) -> Any:
         # Stopping the trace early would raise an exception, whose frames keep tensors until a collection.
         results = []
         with self.model.trace(input_ids=ids, use_cache=False):
@@ -142,17 +152,17 @@ class Network:
         self.unembedding.skip(logits[None])
         return self.model.output.logits[0]
 
-    def buffer(self, name: str, *shape: int) -> Tensor:
+    def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Uninitialised scratch space, reused by the next call with this name: fresh pages are slow."""
-        size = math.prod(shape)
+        dtype = dtype or self.dtype
+        size = math.prod(shape) * dtype.itemsize
         if name not in self.buffers or len(self.buffers[name]) < size:
             self.buffers.pop(name, None)
             if self.device.type == "cpu":  # numpy asks the system for huge pages, and torch does not.
-                space = torch.from_numpy(np.empty(size * self.dtype.itemsize, np.uint8)).view(self.dtype)
+                self.buffers[name] = torch.from_numpy(np.empty(size, np.uint8))
             else:
-                space = torch.empty(size, dtype=self.dtype, device=self.device)
-            self.buffers[name] = space
-        return self.buffers[name][:size].view(shape)
+                self.buffers[name] = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return self.buffers[name][:size].view(dtype).view(shape)
 
     def first_sender(self, layer: int) -> int:
         """The number of a layer's first head. Its other heads follow, then its MLP."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ..engine.matmul import has_bfloat16
 from ..engine.sites import KINDS, ordinary_rows, place_of, read_sites, whole_batch
 from ..errors import InputError, choose, listing, whole_number
 from ..files import PathLike, is_local, make_folder, refuse_without_room, write_bytes
@@ -187,6 +188,4 @@ def _train(stored: np.ndarray, model: Model, site: str, features: int, k: int, s
 
 
 def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return device.type == "cuda" and torch.cuda.is_bf16_supported()
+    return has_bfloat16(device) or (device.type == "cuda" and torch.cuda.is_bf16_supported())

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ..engine.bench import Bench
+from .heap import keeping_freed_memory
 
 if TYPE_CHECKING:
     from ..engine.bench import State, Work
@@ -17,11 +19,14 @@ class Here:
         self.net = net
 
     def __enter__(self) -> Here:
-        self.net.__enter__()
+        with ExitStack() as undo:
+            undo.enter_context(keeping_freed_memory())
+            undo.enter_context(self.net)
+            self.undo = undo.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.net.__exit__()
+        self.undo.close()
 
     def run(
         self, setup: dict[str, Any], call: tuple[Work, State], state: State, advance: Callable[[int], None]
