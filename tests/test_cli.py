@@ -1,6 +1,8 @@
 """The commands, on a small model with a planted circuit."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -56,6 +58,8 @@ def test_method_options_reach_the_method(circuits):
     [
         (f"discover {ON} --method epa --out run", "Did you mean 'eap'"),
         (f"discover {ON} --method eap --tau 0.1 --out run", "Unknown option of eap 'tau'"),
+        (f"discover {ON} --set size=3 --out run", "Use --size"),
+        (f"report run {ON} --with mbi", "Did you mean 'mib'"),
         (f"discover {ON} --out pairs.csv", "Cannot make the folder"),
         (f"discover {ON} --edges 5 --faithfulness 0 --out run", "faithfulness is 0"),
         (f"discover {ON} --column clean --out run", "Write NAME=VALUE"),
@@ -86,3 +90,11 @@ def test_check_shows_tokens_rows_behaviour_and_cost(circuits):
         assert text in out
     code, out, _ = circuits(f"check {ON} --no-weights --json")
     assert code == 0 and json.loads(out)["behaviour"] is None and json.loads(out)["usable"] == 24
+
+
+@pytest.mark.parametrize("command", ["discover --help", f"discover {ON} --with mbi --out run", "features circuit"])
+def test_help_and_mistakes_in_arguments_need_no_heavy_import(command):
+    script = "from pipelines.cli import main; main()"
+    ended = subprocess.run([sys.executable, "-X", "importtime", "-c", script, *command.split()], capture_output=True)
+    imported = {line.rpartition("|")[2].strip() for line in ended.stderr.decode().splitlines()}
+    assert ended.returncode in (0, 2) and "typer" in imported and not imported & {"numpy", "torch", "dagster"}

@@ -1,7 +1,5 @@
 """`circuits check`."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from datetime import timedelta
 from itertools import groupby
@@ -9,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.filesize import decimal
 from typer import Exit, Option
+
+import circuit_plugin as cp
 
 from ..errors import listing
 from . import options as o
@@ -18,49 +18,33 @@ if TYPE_CHECKING:
     from ..evaluation.check import Behaviour, Check
 
 
+@o.grouped
 def check(
+    *,
     model: o.ModelName,
     task: o.TaskName,
     weights: Annotated[bool, Option(help="Load the weights, to measure the behaviour.")] = True,
     granularity: o.Granularity = "qkv",
     positions: o.Positions = None,
-    seed: o.Seed = 0,
     as_json: o.Json = False,
-    metric: o.Metric = None,
-    ablation: o.Ablation = None,
-    column: o.Column = None,
-    size: o.Size = None,
-    corruption: o.Corruption = None,
-    bos: o.Bos = True,
-    chat: o.Chat = False,
-    exact_answers: o.ExactAnswers = False,
-    skip_unusable: o.SkipUnusable = False,
-    revision: o.Revision = None,
-    tokenizer: o.Tokenizer = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    reading: o.TaskOptions,
+    loading: o.ModelOptions,
 ) -> None:
     """Before a long run: see the tokens, the unusable rows, the behaviour and the cost.
 
     Exits with 2 if unusable rows would stop a run.
     """
-    given = dict(locals())
-    pairs = o.task_of(given)
-    import circuit_plugin as cp
-
-    report = cp.check(
-        model, pairs, weights=weights, granularity=granularity, positions=positions, **o.model_options(given)
-    )
+    pairs = reading.load(task)
+    report = cp.check(model, pairs, weights=weights, granularity=granularity, positions=positions, **vars(loading))
     if as_json:
         print_json(asdict(report))
     else:
         _print_report(report)
-    if not report.usable or (report.unusable and not skip_unusable):
+    if not report.usable or (report.unusable and not reading.skip_unusable):
         raise Exit(2)
 
 
-def _print_report(report: Check) -> None:
+def _print_report(report: "Check") -> None:
     for sample in report.samples:
         print_facts(_sample_facts(sample))
         out.print()
@@ -99,7 +83,7 @@ def _sample_facts(sample: dict[str, Any]) -> dict[str, str]:
     return facts
 
 
-def _behaviour_facts(found: Behaviour, ablation: str) -> dict[str, str]:
+def _behaviour_facts(found: "Behaviour", ablation: str) -> dict[str, str]:
     other = "corrupted" if ablation == "corrupted" else f"all {ablation}-ablated"
     low, high = found.gap_interval
     facts = {found.metric_name: f"clean {found.clean:.3f}   {other} {found.ablated:.3f}   on {found.pairs:,} pairs"}

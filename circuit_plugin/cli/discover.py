@@ -1,10 +1,13 @@
 """`circuits discover`."""
 
 import json
+from inspect import signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+
+import circuit_plugin as cp
 
 from ..errors import InputError, choose, share
 from ..files import make_folder, write_text
@@ -18,7 +21,9 @@ def _method(*names: str, help: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Method")
 
 
+@o.grouped
 def discover(
+    *,
     model: o.ModelName,
     task: o.TaskName,
     out: Annotated[Path, Option(help="The folder for the ranking, the circuit and its evaluation.")],
@@ -37,44 +42,30 @@ def discover(
     split_by: o.SplitBy = None,
     granularity: o.Granularity = "qkv",
     positions: o.Positions = None,
-    seed: o.Seed = 0,
     as_json: o.Json = False,
-    metric: o.Metric = None,
-    ablation: o.Ablation = None,
-    column: o.Column = None,
-    size: o.Size = None,
-    corruption: o.Corruption = None,
-    bos: o.Bos = True,
-    chat: o.Chat = False,
-    exact_answers: o.ExactAnswers = False,
-    skip_unusable: o.SkipUnusable = False,
+    reading: o.TaskOptions,
     unrelated: o.Unrelated = None,
-    revision: o.Revision = None,
-    tokenizer: o.Tokenizer = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    loading: o.ModelOptions,
     memory: o.Memory = None,
 ) -> None:
     """Split a task, find its circuit on one half and evaluate it on the other. Run it again to resume."""
-    given = dict(locals())
     choose("method", method, METHODS)
-    for name in extras or ():
-        choose("extra", name, ("minimality", "stability", "exact", "mib"))
     if faithfulness is not None:
         share("faithfulness", faithfulness)
-    whole, others = o.task_of(given), [each.split(seed=seed) for each in o.unrelated_of(given)]
-    options = _method_options(given) | aimed_at(method, edges)
+    seed = reading.seed
+    whole, others = reading.load(task), [each.split(seed=seed) for each in reading.load_unrelated(unrelated)]
+    options: dict[str, Any] = {"effort": effort, "steps": steps, "tau": tau, "order": order}
+    options |= {name: cp.load_edges(path) for name, path in [("candidates", candidates), ("start", start)] if path}
+    options = {name: value for name, value in options.items() if value is not None}
+    options |= _set_options(other) | aimed_at(method, edges)
     if others and "unrelated" in method_options(method):
         options["unrelated"] = [train for train, _ in others]
     method_options(method, options)
     make_folder(out)
 
-    import circuit_plugin as cp
-
     from ..tasks.encoding import usable_task
 
-    loaded = cp.load(model, **o.model_options(given))
+    loaded = loading.load(model)
     # Every row is checked before any work, and only usable ones are split.
     usable = usable_task(whole, loaded.tokenizer, loaded.module.config, positions)
     train, test = usable.split(seed=seed, by=split_by)
@@ -111,17 +102,12 @@ def discover(
         terminal.print(f"\nSaved in {out}. The report is {page}", soft_wrap=True)
 
 
-def _method_options(given: dict[str, Any]) -> dict[str, Any]:
-    from ..graph.loading import load_edges
-
-    options = {name: given[name] for name in ("effort", "steps", "tau", "order") if given[name] is not None}
-    for name in ("candidates", "start"):
-        if path := given[name]:
-            options[name] = load_edges(path)
-    for name, text in o.assignments("--set", given["other"]).items():
+def _set_options(texts: list[str] | None) -> dict[str, Any]:
+    options = {}
+    for name, text in o.assignments("--set", texts).items():
         if name in ("resume", "activations"):
             raise InputError(f"{name} cannot be set here: a run resumes from --out, and only audits cache activations.")
-        if name in given:
+        if name in signature(discover).parameters:
             raise InputError(f"{name} has an option of its own. Use --{name.replace('_', '-')}.")
         try:
             options[name] = json.loads(text)

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import circuit_plugin as cp
+
 from ..errors import InputError, listing
 from . import options as o
 from .summary import out as terminal
@@ -14,21 +16,19 @@ from .summary import print_facts, print_json, print_result
 Saved = Annotated[Path, Argument(help="A ranking.parquet, a circuit.json, or a graph of EAP-IG or MIB.")]
 
 
+@o.grouped
 def compare(
+    *,
     first: Saved,
     second: Saved,
     edges: o.Edges = None,
     model: Annotated[list[str] | None, Option(help="Also run both circuits. Give two if their models differ.")] = None,
     task: Annotated[list[str] | None, Option(help="With --model. Give two if their tasks differ.")] = None,
     as_json: o.Json = False,
-    skip_unusable: o.SkipUnusable = False,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    reading: o.TaskOptions,
+    loading: o.ModelOptions,
 ) -> None:
     """Say how alike two circuits are and, given models and tasks, how each does in the other's place."""
-    import circuit_plugin as cp
-
     from ..graph.loading import as_circuit
 
     if bool(model) != bool(task) or max(len(model or ()), len(task or ())) > 2:
@@ -40,9 +40,9 @@ def compare(
     found: dict[str, Any] = asdict(compared)
     found["runs"] = []
     if model and task:
-        tasks = {name: cp.load_task(name, skip_unusable=skip_unusable) for name in task}
+        tasks = {name: reading.load(name) for name in task}
         for name, pairs in dict.fromkeys(zip((model[0], model[-1]), (task[0], task[-1]), strict=True)):
-            loaded = cp.load(name, device=device, dtype=dtype, remote=remote)
+            loaded = loading.load(name)
             shares = [cp.evaluate(loaded, tasks[pairs], circuit).figures() for circuit in circuits]
             found["runs"].append({"model": name, "task": pairs, "first": shares[0], "second": shares[1]})
     if as_json:
@@ -62,7 +62,9 @@ def compare(
     return print_facts(facts)
 
 
+@o.grouped
 def report(
+    *,
     file: Annotated[
         Path, Argument(help="A run's folder or study.json; or, with --model and --task, any saved circuit.")
     ],
@@ -71,27 +73,11 @@ def report(
     task: Annotated[str | None, Option(help="If the circuit came from half of it, the other half is used.")] = None,
     edges: o.Edges = None,
     extras: o.Extras = None,
-    seed: o.Seed = 0,
-    metric: o.Metric = None,
-    ablation: o.Ablation = None,
-    column: o.Column = None,
-    size: o.Size = None,
-    corruption: o.Corruption = None,
-    bos: o.Bos = True,
-    chat: o.Chat = False,
-    exact_answers: o.ExactAnswers = False,
-    skip_unusable: o.SkipUnusable = False,
-    revision: o.Revision = None,
-    tokenizer: o.Tokenizer = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    reading: o.TaskOptions,
+    loading: o.ModelOptions,
     memory: o.Memory = None,
 ) -> None:
     """Write a report that opens offline: again from a saved study, or by measuring a circuit."""
-    given = dict(locals())
-    import circuit_plugin as cp
-
     folder = out or (file if file.is_dir() else file.parent)
     if model is None and task is None:
         if edges or extras:
@@ -103,7 +89,7 @@ def report(
         from ..tasks.encoding import usable_task
         from ..tasks.task import parts_as_recorded
 
-        whole, loaded = o.task_of(given), cp.load(model, **o.model_options(given))
+        whole, loaded = reading.load(task), loading.load(model)
         saved = cp.load_edges(file / "ranking.parquet" if file.is_dir() else file, loaded)
         circuit = cp.Circuit.load(file / "circuit.json") if file.is_dir() and edges is None else edges
         usable = usable_task(whole, loaded.tokenizer, loaded.module.config, saved.graph.positions)
@@ -124,8 +110,6 @@ def export(
     edges: o.Edges = None,
 ) -> None:
     """Write a circuit for another tool, or as a figure."""
-    import circuit_plugin as cp
-
     from ..graph.storage import stored_kind
 
     kind = stored_kind(file)

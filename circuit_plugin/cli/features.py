@@ -1,10 +1,13 @@
 """`circuits features`: train SAEs, and find circuits of their features, for a task or in raw text."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option, Typer
+
+import circuit_plugin as cp
 
 from ..errors import choose
 from ..files import make_folder, write_text
@@ -17,17 +20,28 @@ app = Typer(
     help="Sparse-autoencoder features: training, circuits, SHIFT, and behaviours in raw text.", no_args_is_help=True
 )
 
-Saes = Annotated[list[str], Option(help="A folder of SAEs, or a release of sae-lens. May be repeated.")]
 Layers = Annotated[list[int] | None, Option("--layer", min=0, help="Only this layer. May be repeated.")]
-Ids = Annotated[list[str] | None, Option("--id", help="Only this SAE of a release. May be repeated.")]
-Check = Annotated[bool, Option(help="Refuse an SAE that plainly belongs elsewhere.")]
-Texts = Annotated[Path | None, Option(help="Passages: a .txt file with one on each line, or a table with `text`.")]
+TEXTS = Option(help="Passages: a .txt file with one on each line, or a table with `text`.")
+Texts = Annotated[Path | None, TEXTS]
 Annotations = Annotated[Path | None, Option(help="A table of features' labels.")]
 Out = Annotated[Path, Option(help="The folder for the results.")]
 
 
+@dataclass(frozen=True)
+class SaeOptions:
+    saes: Annotated[list[str], Option(help="A folder of SAEs, or a release of sae-lens. May be repeated.")]
+    layers: Layers = None
+    ids: Annotated[list[str] | None, Option("--id", help="Only this SAE of a release. May be repeated.")] = None
+    check: Annotated[bool, Option(help="Refuse an SAE that plainly belongs elsewhere.")] = True
+
+    def attach(self, model: "cp.Model", prompts: Any) -> "cp.FeatureModel":
+        return cp.attach_saes(model, self.saes, prompts, layers=self.layers, ids=self.ids, check=self.check)
+
+
 @app.command()
+@o.grouped
 def train(
+    *,
     model: o.ModelName,
     out: Out,
     texts: Texts = None,
@@ -40,70 +54,47 @@ def train(
         int | None, Option(min=0, help="Of the model's own text. Default: 40,000 without --texts.")
     ] = None,
     seed: o.Seed = 0,
-    revision: o.Revision = None,
-    tokenizer: o.Tokenizer = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    loading: o.ModelOptions,
 ) -> None:
     """Train top-k SAEs for a model that has none."""
-    given = dict(locals())
-    import circuit_plugin as cp
-
-    options = {name: given[name] for name in ("layers", "features", "k", "steps", "sampled_tokens", "seed")}
-    cp.train_saes(cp.load(model, **o.model_options(given)), out, texts, kinds=kind or ("a", "m", "r"), **options)
+    options: dict[str, Any] = {"features": features, "k": k, "steps": steps, "sampled_tokens": sampled_tokens}
+    cp.train_saes(loading.load(model), out, texts, layers=layers, kinds=kind or ("a", "m", "r"), seed=seed, **options)
     terminal.print(f"Saved in {out}", soft_wrap=True)
 
 
 @app.command()
+@o.grouped
 def circuit(
+    *,
     model: o.ModelName,
-    saes: Saes,
+    attaching: SaeOptions,
     task: o.TaskName,
     out: Out,
     nodes: Annotated[int, Option(min=1, help="The circuit's size, error nodes counted.")] = 200,
     threshold: Annotated[float | None, Option(help="Instead, keep each node whose effect is larger than this.")] = None,
     method: Annotated[str, Option(help="ig or attribution.")] = "ig",
-    layers: Layers = None,
-    ids: Ids = None,
-    check: Check = True,
     texts: Texts = None,
     annotations: Annotations = None,
     train_pairs: Annotated[int, Option(min=1, help="Find the circuit on at most this many pairs.")] = 100,
     split_by: o.SplitBy = None,
     positions: o.Positions = None,
-    seed: o.Seed = 0,
     as_json: o.Json = False,
-    metric: o.Metric = None,
-    ablation: o.Ablation = None,
-    column: o.Column = None,
-    size: o.Size = None,
-    corruption: o.Corruption = None,
-    bos: o.Bos = True,
-    chat: o.Chat = False,
-    exact_answers: o.ExactAnswers = False,
-    skip_unusable: o.SkipUnusable = False,
-    revision: o.Revision = None,
-    tokenizer: o.Tokenizer = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    reading: o.TaskOptions,
+    loading: o.ModelOptions,
     memory: o.Memory = None,
 ) -> None:
     """Split a task, find its circuit of features on one half, and evaluate it on the other."""
-    given = dict(locals())
     choose("method", method, ("ig", "attribution"))
-    whole, folder = o.task_of(given), make_folder(out)
+    whole, folder = reading.load(task), make_folder(out)
     from ..features.jobs import circuit_job
     from ..report.pages import write_feature_report
     from ..tasks.encoding import usable_task
 
-    attached = _attach(given, whole)
+    attached = attaching.attach(loading.load(model), whole)
     usable = usable_task(whole, attached.model.tokenizer, attached.model.module.config, positions)
-    first, second = usable.split(seed=seed, by=split_by)
-    options = {
-        name: given[name] for name in ("nodes", "threshold", "method", "positions", "texts", "annotations", "memory")
-    }
+    first, second = usable.split(seed=reading.seed, by=split_by)
+    options: dict[str, Any] = {"nodes": nodes, "threshold": threshold, "method": method, "positions": positions}
+    options |= {"texts": texts, "annotations": annotations, "memory": memory}
     found, evaluation = circuit_job(attached, first[:train_pairs], second, **options)
     write_feature_report(found, evaluation, folder)
     if as_json:
@@ -115,9 +106,11 @@ def circuit(
 
 
 @app.command()
+@o.grouped
 def shift(
+    *,
     model: o.ModelName,
-    saes: Saes,
+    attaching: SaeOptions,
     train: Annotated[Path, Option(help="The probe's training texts: a table with `text` and `label`.")],
     test: Annotated[Path, Option(help="Held-out texts, best with a `spurious` column too.")],
     out: Out,
@@ -134,40 +127,30 @@ def shift(
     pooling: Annotated[str, Option(help="mean or last.")] = "mean",
     retrain: Annotated[bool, Option(help="Train the probe again after the ablation.")] = True,
     column: Annotated[list[str] | None, Option(help="ROLE=NAME, for text, label or spurious.")] = None,
-    layers: Layers = None,
-    ids: Ids = None,
-    check: Check = True,
     annotations: Annotations = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
-    revision: o.Revision = None,
-    tokenizer: o.Tokenizer = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    loading: o.ModelOptions,
 ) -> None:
     """Train a probe and write OUT/review.csv. Mark features there as `remove`, and run this again to debias it."""
-    given = dict(locals())
-    import circuit_plugin as cp
-
     columns, review = o.assignments("--column", column), make_folder(out) / "review.csv"
     known, held_out = (cp.load_labelled(path, columns) for path in (train, test))
     others = balanced and cp.load_labelled(balanced, columns)
     if automatic and not others:
         raise cp.InputError("--automatic chooses from spurious labels. Give --balanced too.")
     own = None if probe is None else cp.Probe.load(probe, site, pooling, sorted(set(known.labels)))
-    job = cp.Shift(_attach(given, known), known, own, site=site, pooling=pooling, seed=seed)
-    if automatic:
-        selection = job.choose_by_spurious_labels(others, automatic)
-    elif not (selection := job.reviewed(review, annotations=annotations)):  # type: ignore[assignment]
+    job = cp.Shift(attaching.attach(loading.load(model), known), known, own, site=site, pooling=pooling, seed=seed)
+    selection = (
+        job.choose_by_spurious_labels(others, automatic) if automatic else job.reviewed(review, annotations=annotations)
+    )
+    if selection is None:
         from ..report.pages import write_review_page
 
-        waiting = (
-            f"Fill in the `decision` column of {review}, by hand or in {write_review_page(review)}, and run this again."
-        )
-        return (
-            print_json({"review": str(review), "waiting": True}) if as_json else terminal.print(waiting, soft_wrap=True)
-        )
+        page = write_review_page(review)
+        if as_json:
+            return print_json({"review": str(review), "waiting": True})
+        advice = f"Fill in the `decision` column of {review}, by hand or in {page}, and run this again."
+        return terminal.print(advice, soft_wrap=True)
     debiased = job.apply(selection, held_out, retrain=retrain, balanced=others)
     debiased.save(out / "probe.safetensors")
     report = {"removed": list(debiased.removed), **debiased.report}
@@ -179,36 +162,25 @@ def shift(
 
 
 @app.command()
+@o.grouped
 def behaviours(
+    *,
     model: o.ModelName,
-    saes: Saes,
-    texts: Annotated[Path, Option(help="Passages: a .txt file with one on each line, or a table with `text`.")],
+    attaching: SaeOptions,
+    texts: Annotated[Path, TEXTS],
     out: Out,
     clusters: Annotated[int, Option(min=1)] = 10,
     by: Annotated[str, Option(help="attributions or activations.")] = "attributions",
     nodes: Annotated[int, Option(min=1, help="The size of each cluster's circuit.")] = 50,
     predictions: Annotated[int, Option(min=1, help="Cluster at most this many.")] = 2000,
-    layers: Layers = None,
-    ids: Ids = None,
-    check: Check = True,
     seed: o.Seed = 0,
-    revision: o.Revision = None,
-    tokenizer: o.Tokenizer = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    loading: o.ModelOptions,
 ) -> None:
     """Cluster the next-token predictions that the model gets right, and find each cluster's circuit."""
-    given = dict(locals())
     from ..features.jobs import behaviours_job
 
-    options = {name: given[name] for name in ("clusters", "by", "nodes", "predictions", "seed")}
-    print_behaviours(behaviours_job(_attach(given, texts), texts, make_folder(out) / "behaviours.json", **options))
+    attached, path = attaching.attach(loading.load(model), texts), make_folder(out) / "behaviours.json"
+    print_behaviours(
+        behaviours_job(attached, texts, path, clusters=clusters, by=by, nodes=nodes, predictions=predictions, seed=seed)
+    )
     terminal.print(f"Saved in {out}", soft_wrap=True)
-
-
-def _attach(given: dict[str, Any], prompts: Any) -> Any:
-    import circuit_plugin as cp
-
-    options = {name: given[name] for name in ("layers", "ids", "check")}
-    return cp.attach_saes(cp.load(given["model"], **o.model_options(given)), given["saes"], prompts, **options)

@@ -1,14 +1,20 @@
-"""The options that several commands share, and what they load."""
+"""The options that several commands share. Those that go together are dataclasses, which load what they describe."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from inspect import Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ..errors import InputError
+import circuit_plugin as cp
+
+from ..errors import InputError, choose
+from ..report import EXTRAS
 
 if TYPE_CHECKING:
+    from ..plugin.model import Model
     from ..tasks.task import Task
 
 
@@ -20,24 +26,13 @@ def _task(*names: str, help: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Task")
 
 
-ModelName = Annotated[str, _model(help="A hub id, or a folder with a model or a PEFT adapter.")]
-Revision = Annotated[str | None, _model(help="A branch, tag or commit on the hub.")]
-Tokenizer = Annotated[str | None, _model(help="A hub id or folder, if not the model's own.")]
-Device = Annotated[str | None, _model(help="A torch device, or auto. Default: any accelerator, else the CPU.")]
-Dtype = Annotated[str | None, _model(help="Default: float32 on a CPU, else as stored.")]
-Remote = Annotated[bool, _model("--remote", help="Run on the NDIF server at NDIF_HOST, with NDIF_API_KEY.")]
-Memory = Annotated[float | None, _model(help="A batch's working memory, in gigabytes.")]
+def _known_extras(names: list[str] | None) -> list[str]:
+    return [choose("extra", name, EXTRAS) for name in names or ()]
 
+
+ModelName = Annotated[str, _model(help="A hub id, or a folder with a model or a PEFT adapter.")]
+Memory = Annotated[float | None, _model(help="A batch's working memory, in gigabytes.")]
 TaskName = Annotated[str, _task(help="A built-in task such as ioi, a template file or a task file.")]
-Metric = Annotated[str | None, _task(help="logit_diff, prob_diff, log_prob or kl.")]
-Ablation = Annotated[str | None, _task(help="corrupted, mean, position-mean or zero.")]
-Column = Annotated[list[str] | None, _task(help="ROLE=NAME, such as clean=sentence. May be repeated.")]
-Size = Annotated[int | None, _task(help="How many pairs templates generate. Default: 512.")]
-Corruption = Annotated[str | None, _task(help="Which of a template file's corruptions to use.")]
-Bos = Annotated[bool, _task(help="Put one BOS token first.")]
-Chat = Annotated[bool, _task("--chat", help="Put prompts in the tokenizer's chat template.")]
-ExactAnswers = Annotated[bool, _task("--exact-answers", help="Never put a space before an answer.")]
-SkipUnusable = Annotated[bool, _task("--skip-unusable", help="Leave out, and count, unusable rows.")]
 Unrelated = Annotated[list[str] | None, _task(help="A task that the circuit should not do. May be repeated.")]
 
 Granularity = Annotated[str, Option(help="qkv (heads with separate inputs), head or layer.")]
@@ -46,12 +41,70 @@ SplitBy = Annotated[str | None, Option(help="What the splits may not share: prom
 Edges = Annotated[
     int | None, Option(min=1, help="The circuit's size. Default: the file's or the method's own, or 300.")
 ]
-Extras = Annotated[list[str] | None, Option("--with", help="Add to the report: minimality, stability, exact or mib.")]
+Extras = Annotated[
+    list[str] | None, Option("--with", callback=_known_extras, help=f"Add to the report: {', '.join(EXTRAS)}.")
+]
 Seed = Annotated[int, Option(min=0, help="Fixes generated pairs, splits and masks.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
 
-_MODEL = ("revision", "tokenizer", "device", "dtype", "remote")
-_TASK = ("metric", "ablation", "size", "corruption", "seed", "bos", "chat", "exact_answers", "skip_unusable")
+
+@dataclass(frozen=True)
+class ModelOptions:
+    revision: Annotated[str | None, _model(help="A branch, tag or commit on the hub.")] = None
+    tokenizer: Annotated[str | None, _model(help="A hub id or folder, if not the model's own.")] = None
+    device: Annotated[str | None, _model(help="A torch device, or auto. Default: any accelerator, else the CPU.")] = (
+        None
+    )
+    dtype: Annotated[str | None, _model(help="Default: float32 on a CPU, else as stored.")] = None
+    remote: Annotated[bool, _model("--remote", help="Run on the NDIF server at NDIF_HOST, with NDIF_API_KEY.")] = False
+
+    def load(self, name: str) -> "Model":
+        return cp.load(name, **vars(self))
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    seed: Seed = 0
+    metric: Annotated[str | None, _task(help="logit_diff, prob_diff, log_prob or kl.")] = None
+    ablation: Annotated[str | None, _task(help="corrupted, mean, position-mean or zero.")] = None
+    column: Annotated[list[str] | None, _task(help="ROLE=NAME, such as clean=sentence. May be repeated.")] = None
+    size: Annotated[int | None, _task(help="How many pairs templates generate. Default: 512.")] = None
+    corruption: Annotated[str | None, _task(help="Which of a template file's corruptions to use.")] = None
+    bos: Annotated[bool, _task(help="Put one BOS token first.")] = True
+    chat: Annotated[bool, _task("--chat", help="Put prompts in the tokenizer's chat template.")] = False
+    exact_answers: Annotated[bool, _task("--exact-answers", help="Never put a space before an answer.")] = False
+    skip_unusable: Annotated[bool, _task("--skip-unusable", help="Leave out, and count, unusable rows.")] = False
+
+    def load(self, name: str) -> "Task":
+        options = dict(vars(self))
+        columns = assignments("--column", options.pop("column"))
+        return cp.load_task(name, columns=columns, **options)
+
+    def load_unrelated(self, names: list[str] | None) -> list["Task"]:
+        """Other tasks keep their own metric, ablation and columns."""
+        shared = TaskOptions(seed=self.seed, bos=self.bos, chat=self.chat, skip_unusable=self.skip_unusable)
+        return [shared.load(name) for name in names or ()]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no groups of options, so it is shown the fields of each parameter that is a dataclass."""
+    groups: dict[str, Any] = {}
+    flat = []
+    for name, parameter in signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+        members = signature(groups[name]).parameters.values() if name in groups else [parameter]
+        flat += [member.replace(kind=member.KEYWORD_ONLY) for member in members]
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    run.__signature__ = Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {member.name: member.annotation for member in flat}
+    return run
 
 
 def assignments(option: str, texts: list[str] | None) -> dict[str, str]:
@@ -59,22 +112,3 @@ def assignments(option: str, texts: list[str] | None) -> dict[str, str]:
         if "=" not in text:
             raise InputError(f"{option} is {text!r}. Write NAME=VALUE.")
     return dict(text.split("=", 1) for text in texts or ())
-
-
-def model_options(given: dict[str, Any]) -> dict[str, Any]:
-    """`given` is a command's parameters by name."""
-    return {name: given[name] for name in _MODEL}
-
-
-def task_of(given: dict[str, Any]) -> Task:
-    from ..tasks.loading import load_task
-
-    options = {name: given[name] for name in _TASK}
-    return load_task(given["task"], columns=assignments("--column", given["column"]), **options)
-
-
-def unrelated_of(given: dict[str, Any]) -> list[Task]:
-    from ..tasks.loading import load_task
-
-    options = {name: given[name] for name in ("seed", "bos", "chat", "skip_unusable")}
-    return [load_task(name, **options) for name in given["unrelated"] or ()]

@@ -16,6 +16,7 @@ from ..files import PathLike, as_path, write_text
 from ..graph import Circuit, Ranking
 from ..graph.loading import as_circuit
 from ..graph.storage import check_format, header, reading
+from . import EXTRAS
 from .words import verdict
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from ..plugin.model import Model
     from ..tasks.task import Task
 
-EXTRAS = ("minimality", "stability", "exact", "mib")
 MULTIPLES = (1 / 10, 1 / 5, 1 / 3, 2 / 3, 5 / 3, 10 / 3)
 """The sizes on the curve, beside the circuit's own."""
 CURVE_PAIRS, EFFECT_PAIRS, RANDOM_CIRCUITS = 128, 16, 3
