@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .sites import KINDS, place_of, residual_after
+from .places import KINDS, place_of, residual_after
 
 if TYPE_CHECKING:
     from jaxtyping import Float

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .coder import Coder
-from .sites import ordinary_rows, place_of, read_sites, run_sites, whole_batch
+from .places import place_of
+from .sites import ordinary_rows, read_sites, run_sites, whole_batch
 
 if TYPE_CHECKING:
     from jaxtyping import Float

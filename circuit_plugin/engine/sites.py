@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
+from .places import place_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -22,19 +23,6 @@ if TYPE_CHECKING:
     from .network import Network
 
     Visit = Callable[[str, Tensor], Tensor]
-
-KINDS = ("z", "a", "mid", "m", "r")
-"""In the order in which a block computes them."""
-
-
-def place_of(site: str) -> tuple[int, int]:
-    """A site's layer and the number of its kind. The input counts as the residual stream after layer -1."""
-    kind = site.rstrip("0123456789")
-    return (-1, KINDS.index("r")) if site == "input" else (int(site[len(kind) :]), KINDS.index(kind))
-
-
-def residual_after(layer: int) -> str:
-    return "input" if layer < 0 else f"r{layer}"
 
 
 def whole_batch(net: Network, examples: list[Example], side: str = "clean") -> Batch:

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from ..engine.feature_bench import FeatureBench
-from ..engine.sites import KINDS, place_of, read_sites
+from ..engine.places import KINDS, place_of
+from ..engine.sites import read_sites
 from ..errors import InputError
 from ..tasks.encoding import distinct_prompts
 from ..tasks.task import Task

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from ..engine.feature_bench import FeatureBench
-from ..engine.sites import place_of
+from ..engine.places import place_of
 from ..errors import InputError, choose, listing
 from ..files import PathLike
 from .fit import refuse_absent, site_width

@@ -16,7 +16,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..engine.sites import place_of
+from ..engine.places import place_of
 from ..errors import InputError, choose, listing
 from ..files import as_path, local_copy
 from .names import SITE, site_of_hook

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..engine.sites import KINDS, ordinary_rows, place_of, read_sites, whole_batch
+from ..engine.places import KINDS, place_of
+from ..engine.sites import ordinary_rows, read_sites, whole_batch
 from ..errors import InputError, choose, listing, whole_number
 from ..files import PathLike, is_local, make_folder, refuse_without_room, write_bytes
 from ..plugin.budget import token_bytes
