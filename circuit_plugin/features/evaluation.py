@@ -84,7 +84,7 @@ def evaluate(
             places.append([runs.setdefault((nodes, keep), len(runs)) for keep in (True, False) for nodes in versions])
         masks = [(numbered(features, nodes, experiment.graph.spans), keep) for nodes, keep in runs]
         plan = ablation_plan(features, experiment, ablation)
-        table = features.run(experiment, "Evaluating", _evaluate, plan, masks=masks)["table"]
+        table = features.run(experiment, "Evaluating", _evaluate, plan, holds_all=True, masks=masks)["table"]
 
     name, means = experiment.metric.name, table.mean(-1).tolist()
     model, empty, present = means[0][0], means[1][0], has_behaviour(name, table[0, 0], table[1, 0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -61,16 +61,25 @@ class FeatureModel:
         return Experiment(self.model, task, **settings)  # type: ignore[arg-type]
 
     def run(
-        self, experiment: Experiment, label: str, work: Work, plan: dict[str, Any] | None = None, **arguments: Any
+        self,
+        experiment: Experiment,
+        label: str,
+        work: Work,
+        plan: dict[str, Any] | None = None,
+        *,
+        receive: Callable[[Any], None] | None = None,
+        holds_all: bool = False,
+        **arguments: Any,
     ) -> State:
-        """Run work on features. Its `plan`, for a `FeatureBench`, has the SAEs added."""
+        """Run work on features. Its `plan`, for a `FeatureBench`, has the SAEs added.
+
+        Features are dense for one site at a time, unless the work `holds_all` sites' strengths at once.
+        """
         saes = {site: (sae.tensors, sae.settings) for site, sae in self.saes.items()}
         whole = {"saes": saes, "bos": start_token(self.model), "ablation": "zero", **(plan or {})}
-        # Features are dense for one site at a time, except that evaluation keeps each site's ablated strengths.
         sizes = [sae.size for sae in self.saes.values()] or [0]
-        dense = 8 * max(sizes) + sum(sizes) * (label == "Evaluating")
+        dense = 8 * max(sizes) + sum(sizes) * holds_all
         per_token = token_bytes(self.model.graph, experiment.config) + 4 * dense
-        receive = arguments.pop("receive", None)
         return experiment.run(
             label, work, {"plan": whole, **arguments}, receive=receive, per_token=per_token, ablates=False
         )

@@ -11,6 +11,7 @@ import torch
 from ..engine.feature_bench import FeatureBench
 from ..engine.sites import read_sites, whole_batch
 from ..errors import InputError, choose, listing
+from ..tasks.task import ABLATIONS
 from .circuit import FeatureCircuit
 from .names import Node
 
@@ -83,7 +84,7 @@ def ablation_plan(features: FeatureModel, experiment: Experiment, ablation: str)
 
 def open_experiment(features: FeatureModel, task: Any, ablation: str, **settings: Any) -> Experiment:
     """Means are taken over the corrupted prompts, if the task itself uses those."""
-    choose("ablation", ablation, ("corrupted", "mean", "position-mean", "zero"))
+    choose("ablation", ablation, ABLATIONS)
     for name in settings:
         choose("option", name, ("metric", "positions", "batch_size", "memory"))
     paired = ablation == "corrupted" or (ablation != "zero" and task.default_ablation == "corrupted")
