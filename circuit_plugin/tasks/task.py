@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
 from ..errors import InputError, choose, flag, whole_number
 
@@ -79,7 +80,8 @@ class Task:
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return self._derive(lambda task: task.pairs[index])
+            refit = self.refit and (lambda tokenizer: self.fit(tokenizer)[index])
+            return replace(self, pairs=self.pairs[index], refit=refit)
         return self.pairs[index]
 
     def __repr__(self) -> str:
@@ -94,7 +96,7 @@ class Task:
         if self.refit is None:
             return self
         fitted = self.refit(tokenizer)
-        return replace(self, pairs=fitted.pairs, notes=fitted.notes, refit=None)
+        return replace(self, pairs=fitted.pairs, notes=fitted.notes, origin=fitted.origin, refit=None)
 
     def split(self, test: float = 0.5, seed: int = 0, by: str | None = None) -> tuple[Task, Task]:
         """Training and test pairs, with about the share `test` in the second.
@@ -110,35 +112,32 @@ class Task:
         else:
             by = choose("way to split", by or "prompt", ("prompt", "clean", "template"))
 
-        def part(held_out: bool) -> Task:
-            def select(task: Task) -> list[Pair]:
-                flags = _held_out(task.pairs, test, seed, by)
-                return [pair for pair, held in zip(task.pairs, flags, strict=True) if held == held_out]
+        step = {"test": test, "seed": seed, "by": by}
+        return self._part({"part": "train", **step}), self._part({"part": "test", **step})
 
-            step = {"part": "test" if held_out else "train", "test": test, "seed": seed, "by": by}
-            origin = {**self.origin, "splits": [*self.origin.get("splits", []), step]}
-            return replace(self._derive(select), origin=origin)
-
-        return part(False), part(True)
-
-    def _derive(self, select: Callable[[Task], Sequence[Pair]]) -> Task:
-        refit = self.refit and (lambda tokenizer: self.fit(tokenizer)._derive(select))
-        return replace(self, pairs=tuple(select(self)), refit=refit)
+    def _part(self, step: dict[str, Any]) -> Task:
+        """The step records what was divided: with one seed, the halves of two different sets of pairs can overlap."""
+        flags = _held_out(self.pairs, step["test"], step["seed"], step["by"])
+        pairs = tuple(pair for pair, held in zip(self.pairs, flags, strict=True) if held == (step["part"] == "test"))
+        origin = {**self.origin, "splits": [*self.origin.get("splits", []), {**step, "of": _digest(self.pairs)}]}
+        refit = self.refit and (lambda tokenizer: self.fit(tokenizer)._part(step))
+        return replace(self, pairs=pairs, origin=origin, refit=refit)
 
 
 def parts_as_recorded(task: Task, recorded: dict[str, Any]) -> tuple[Task | None, Task]:
     """The training and test pairs, if `recorded` is the provenance of this task's training part. Else None, and all."""
-    splits = recorded.get("splits")
-    same = recorded.get("name") == task.name and all(
-        recorded.get(x) == task.origin.get(x) for x in ("seed", "templates")
-    )
-    if not (same and splits and splits[0]["part"] == "train"):
-        return None, task
-    parts = [task, task]
-    for number, step in enumerate(splits):
-        train, test = parts[0].split(step["test"], step["seed"], None if step["by"] == "column" else step["by"])
-        parts = [train, parts[1] if number else test]
-    return parts[0], parts[1]
+    train, test = task, None
+    for step in recorded.get("splits", ()):
+        if step["part"] != "train" or step.get("of") != _digest(train.pairs):
+            return None, task if test is None else test
+        train, rest = train.split(step["test"], step["seed"], None if step["by"] == "column" else step["by"])
+        test = rest if test is None else test
+    return (None, task) if test is None else (train, test)
+
+
+def _digest(pairs: Sequence[Pair]) -> str:
+    """Of all that decides how pairs are split."""
+    return xxhash.xxh3_64_hexdigest(repr([(x.clean, x.corrupted, x.split, x.template) for x in pairs]).encode())
 
 
 def _held_out(pairs: Sequence[Pair], share: float, seed: int, by: str) -> list[bool]:
