@@ -56,7 +56,8 @@ def cards(
     distinct = dict.fromkeys(map(tuple, sample_passages(model, load_texts(texts), PASSAGE_TOKENS, MOST_TOKENS)))
     prompts, needed = [list(ids) for ids in distinct], features.only(nodes)
     with needed.experiment(prompts) as experiment:
-        count = whole_number("passages", passages)
+        # Texts often repeat a sentence, so more are read than are shown.
+        count = 4 * whole_number("passages", passages)
         state = needed.run(experiment, "Reading features", _read, nodes=nodes, count=count)
 
     def passage(strength: float, prompt: float, position: float) -> dict[str, Any]:
@@ -69,11 +70,12 @@ def cards(
     for site, rows in nodes.items():
         source = features.saes[site].neuronpedia
         for index, name in enumerate(named(features, site, rows)):
-            best = [passage(*each) for each in state[site][:, :, index].T.tolist() if each[0] > 0]
+            best: dict[tuple[str, ...], dict[str, Any]] = {}
+            for each in (passage(*peak) for peak in state[site][:, :, index].T.tolist() if peak[0] > 0):
+                best.setdefault((each["before"], each["token"], each["after"]), each)
+            promoted = show(model.tokenizer, state[f"{site} tokens"][index].tolist())
             link = source and f"https://www.neuronpedia.org/{quote(source)}/{rows[index, 1]}"
-            found[name] = Card(
-                labels.get(name), show(model.tokenizer, state[f"{site} tokens"][index].tolist()), best, link
-            )
+            found[name] = Card(labels.get(name), promoted, list(best.values())[:passages], link)
     return found
 
 

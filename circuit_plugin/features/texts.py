@@ -57,17 +57,17 @@ class LabelledTexts:
         return self._equal([(str(label), str(other)) for label, other in pairs.items()], seed)
 
     def spelt_as(self, *others: LabelledTexts) -> LabelledTexts:
-        """With each label in the letter case that it has in the first of `others` to use it."""
+        """With each label spelt as it is in the first of `others` to use it."""
 
         def respelt(name: str) -> Any:
-            known = {label.casefold(): label for other in reversed(others) for label in getattr(other, name) or ()}
+            known = {_label_key(label): label for other in reversed(others) for label in getattr(other, name) or ()}
             labels = getattr(self, name)
-            if labels and known and not any(label.casefold() in known for label in labels):
+            if labels and known and not any(_label_key(label) in known for label in labels):
                 raise InputError(
                     f"One file has the {name} {listing(set(labels))}, and another {listing(known.values())}. "
                     "Use one set."
                 )
-            return labels and tuple(known.get(label.casefold(), label) for label in labels)
+            return labels and tuple(known.get(_label_key(label), label) for label in labels)
 
         return LabelledTexts(self.texts, respelt("labels"), respelt("spurious"))
 
@@ -177,7 +177,12 @@ def _column(records: Records, role: str, names: tuple[str, ...]) -> list[str | N
     return None if name is None else [None if row.get(name) is None else as_text(row[name]) for row in rows]
 
 
+def _label_key(label: str) -> str:
+    """One class may be typed as "Nurse", "nurse " and "nurse."."""
+    return label.strip().rstrip(". ").casefold()
+
+
 def _one_spelling(labels: tuple[str, ...]) -> tuple[str, ...]:
-    """ "Nurse" and "nurse " are one class, under its commonest spelling."""
-    spellings = {label.casefold(): label for label, _ in reversed(Counter(map(str.strip, labels)).most_common())}
-    return tuple(spellings[label.strip().casefold()] for label in labels)
+    """Each label in the commonest spelling of its class."""
+    spellings = {_label_key(label): label for label, _ in reversed(Counter(map(str.strip, labels)).most_common())}
+    return tuple(spellings[_label_key(label)] for label in labels)

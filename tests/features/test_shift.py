@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import circuit_plugin as cp
 from circuit_plugin.features.probe import pooled
+from circuit_plugin.features.reading import cards
 from circuit_plugin.features.review import read_review
 
 import saes
@@ -167,3 +168,15 @@ def test_in_an_audit_editing_the_review_redoes_only_what_follows_it(circuits, fi
         (found,) = json.loads(out)["features"]
         assert code == 0 and found["accuracy"]["ablated and retrained"]["worst_group"] == worst, err
         assert list(cp.Debiased.load("runs/model/shift/probe.safetensors").removed) == removed
+
+
+def test_a_label_is_one_class_however_it_is_typed():
+    train = cp.load_labelled([{"text": "a", "label": x} for x in ("nurse", "nurse", "Nurse.", "nurse . ", "1.5", "15")])
+    assert train.groups == {("1.5",): 1, ("15",): 1, ("nurse",): 4}
+    assert cp.load_labelled([{"text": "b", "label": "NURSE."}]).spelt_as(train).labels == ("nurse",)
+
+
+def test_a_passage_that_several_texts_share_is_shown_once(features):
+    texts = [" Mary" + " and" * count for count in (5, 6, 7)] + [" Mary so"]
+    (card,) = cards(features, GENDER[:1], texts, passages=3).values()
+    assert sorted(passage["after"] for passage in card.passages) == [" and and and and", " so"]
