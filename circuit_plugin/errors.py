@@ -28,6 +28,11 @@ def listing(items: Iterable[object], most: int = 12) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    """As in "1 edge" and "1,200 edges"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def choose(kind: str, value: object, choices: Collection[str]) -> str:
     """Return `value` if it is one of `choices`; otherwise name the nearest one."""
     if isinstance(value, str) and value in choices:

@@ -7,8 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.table import Table
-
+from ..errors import counted
 from .feature_summary import one_line
 from .summary import out, print_json, print_result
 
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from ..audit.audit import Audit
     from ..audit.finding import Finding
 
-FIGURES = {"faithfulness": "Faithfulness", "baseline_faithfulness": "Baseline's\ncircuit", "overlap": "Overlap"}
+FIGURES = {"faithfulness": "Faithfulness", "baseline_faithfulness": "Baseline's circuit", "overlap": "Overlap"}
 
 
 def print_audit(audit: Audit, findings: list[Finding], failures: list[dict[str, str]], as_json: bool) -> None:
@@ -52,17 +51,8 @@ def print_audit(audit: Audit, findings: list[Finding], failures: list[dict[str, 
 def _print_findings(findings: list[Finding], failures: list[dict[str, str]]) -> None:
     """A table for each task and method, then every failed check, warning and partition that was not audited."""
     for (task, method), group in groupby(sorted(findings, key=_series), _series):
-        rows = list(group)
-        table = Table(title=f"{task}, by {method}", title_justify="left", title_style="bold", box=None, pad_edge=False)
-        table.add_column("Checkpoint", overflow="fold")
-        table.add_column("Status", no_wrap=True)
-        for heading in (rows[0].metric_name, *FIGURES.values()):
-            table.add_column(heading, justify="right", no_wrap=True)
-        for row in rows:
-            figures = ["" if (value := getattr(row, name)) is None else f"{value:.2f}" for name in FIGURES]
-            style = "red" if row.failed else "yellow" if row.warned else None
-            table.add_row(row.checkpoint, row.status, f"{row.model_metric:.3f}", *figures, style=style)
-        out.print(table)
+        out.print(f"{task}, by {method}", style="bold")
+        _print_table(list(group))
         out.print()
     for finding in findings:
         for word, checks in [("FAILED", finding.failed), ("Warning", finding.warned)]:
@@ -72,8 +62,22 @@ def _print_findings(findings: list[Finding], failures: list[dict[str, str]]) -> 
     for failure in failures:
         out.print("NOT AUDITED {checkpoint}, {task}: {reason}".format(**failure), soft_wrap=True)
     count = sum(len(finding.failed) for finding in findings)
-    verdict = f"{count:,} check{'s' * (count != 1)} failed." if count else "No check failed."
+    verdict = f"{counted(count, 'check')} failed." if count else "No check failed."
     out.print(verdict + f" Partitions that could not be audited: {len(failures):,}." * bool(failures), style="bold")
+
+
+def _print_table(findings: list[Finding]) -> None:
+    """Names that do not fit beside the figures get lines of their own: rich would cut them in pieces."""
+    rows = [["Checkpoint", "Status", findings[0].metric_name, *FIGURES.values()]]
+    for each in findings:
+        figures = ["" if (value := getattr(each, name)) is None else f"{value:.2f}" for name in FIGURES]
+        rows.append([each.checkpoint, each.status, f"{each.model_metric:.3f}", *figures])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    fits = sum(widths) + 2 * (len(widths) - 1) <= out.width
+    styles = ["bold", *("red" if each.failed else "yellow" if each.warned else None for each in findings)]
+    for (name, status, *figures), style in zip(rows, styles, strict=True):
+        cells = [name.ljust(widths[0]) if fits else f"{name}\n", status.ljust(widths[1])]
+        out.print("  ".join([*cells, *map(str.rjust, figures, widths[2:])]).rstrip(), style=style, soft_wrap=True)
 
 
 def _series(finding: Finding) -> tuple[str, str]:
