@@ -38,7 +38,7 @@ def test_the_summary_names_its_figures_and_skipped_rows(circuits):
         "4 of 110 edges (4 asked for), 5 nodes",
         "corrupted -",
         "Faithfulness",
-        "1 unusable rows: 26",
+        "1 unusable row: 26",
         *planted.EDGES,
     ):
         assert text in out

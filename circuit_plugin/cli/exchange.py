@@ -34,6 +34,9 @@ def compare(
     if bool(model) != bool(task) or max(len(model or ()), len(task or ())) > 2:
         raise InputError("To run the circuits, give one or two of --model and one or two of --task.")
     saved = [cp.load_edges(path) for path in (first, second)]
+    # Another tool's graph does not say whether its model has grouped queries, and one of ours does.
+    if saved[0].graph != saved[1].graph and (ours := [x for x in saved if "imported" not in x.provenance]):
+        saved = [cp.load_edges(path, ours[0]) for path in (first, second)]
     circuits = [as_circuit(each, edges) for each in saved]
     ranked = all(isinstance(each, cp.Ranking) for each in saved)
     compared = cp.compare(saved[0], saved[1], edges) if ranked else cp.compare(circuits[0], circuits[1])
@@ -58,7 +61,7 @@ def compare(
             f"{side} {'none' if (x := run[side]['faithfulness']) is None else format(x, '.3f')}"
             for side in ("first", "second")
         ]
-        facts[f"On {run['model']}, {run['task']}"] = "faithfulness: " + ", ".join(sides)
+        facts[f"On {run['model']}, {run['task']}"] = "faithfulness on all its pairs: " + ", ".join(sides)
     return print_facts(facts)
 
 
@@ -108,15 +111,11 @@ def export(
         str | None, Option(help="The format, if not the ending's. `mib` makes a submission's folder.")
     ] = None,
     edges: o.Edges = None,
+    curves: Annotated[bool, Option("--curves", help="Draw a study's measurements against size instead.")] = False,
 ) -> None:
-    """Write a circuit for another tool, or as a figure."""
+    """Write a circuit for another tool, or as a figure. Figures from a run's study.json show each edge's sign."""
     from ..graph.storage import stored_kind
 
     kind = stored_kind(file)
-    if kind == "study":
-        cp.draw(cp.Study.load(file), out)
-    else:
-        out = cp.export(
-            cp.FeatureCircuit.load(file) if kind == "feature-circuit" else cp.load_edges(file), out, to=to, edges=edges
-        )
-    terminal.print(f"Saved {out}", soft_wrap=True)
+    load = cp.Study.load if kind == "study" else cp.FeatureCircuit.load if kind == "feature-circuit" else cp.load_edges
+    terminal.print(f"Saved {cp.export(load(file), out, to=to, edges=edges, curves=curves)}", soft_wrap=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
-from ..errors import listing
+from ..errors import counted, listing
 from .summary import TOP_EDGES, out, print_facts
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ def print_fit(fits: dict[str, Fit]) -> None:
 
 
 def print_feature_circuit(circuit: FeatureCircuit, result: dict[str, Any]) -> None:
-    def both(name: str) -> str:
-        return f"{_share(result[name])}, and {_share(result[f'{name}_without_errors'])} without its error nodes"
+    def both(name: str, second: str) -> str:
+        return f"{_share(result[name])}, and {_share(result[f'{name}_without_errors'])} {second}"
 
     print_facts(
         {
@@ -37,9 +37,9 @@ def print_feature_circuit(circuit: FeatureCircuit, result: dict[str, Any]) -> No
             result["metric_name"]: "circuit {metric:.3f}   model {model_metric:.3f}   empty {empty_metric:.3f}".format(
                 **result
             ),
-            "Faithfulness": both("faithfulness"),
+            "Faithfulness": both("faithfulness", "without its error nodes"),
             "  as many neurons": _share(result["neuron_faithfulness"]),
-            "Left without it": both("completeness"),
+            "Left without it": both("completeness", "if its error nodes stay"),
         }
     )
     out.print("\nTop nodes, by absolute effect", style="bold")
@@ -73,10 +73,8 @@ def one_line(outcome: dict[str, Any]) -> str:
     """What an audit's step on features found."""
     if outcome["step"] == "feature_circuit":
         shares = _share(outcome["faithfulness"], ".2f"), _share(outcome["faithfulness_without_errors"], ".2f")
-        return (
-            f"{outcome['nodes']:,} features for {outcome['task']} have faithfulness {shares[0]} "
-            f"({shares[1]} without error nodes)."
-        )
+        circuit = f"A circuit of {counted(outcome['nodes'], 'node')} for {outcome['task']}"
+        return f"{circuit} has faithfulness {shares[0]} ({shares[1]} without error nodes)."
     if outcome["step"] == "behaviours":
         return f"{len(outcome['clusters']):,} behaviours were found."
     if "waiting" in outcome:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from ..errors import listing
-from ..report.words import is_held_out
+from ..errors import counted, listing
+from ..report.words import pairs_tested
 
 if TYPE_CHECKING:
     from ..graph import Circuit
@@ -39,13 +39,12 @@ def _faithfulness(value: float | None) -> str:
 def print_result(result: dict[str, Any], circuit: Circuit | None) -> None:
     """`result` is `Result.to_dict()`. With its circuit, the top edges are listed too."""
     provenance, found = result["provenance"], result["discovery"]
-    pairs = "held-out pairs" if is_held_out(found, provenance) else "pairs"
     task, ablation = provenance["task"], provenance["ablation"]
     empty = "corrupted" if ablation == "corrupted" else f"all {ablation}-ablated"
     asked = "" if result["edges_asked"] is None else f" ({result['edges_asked']:,} asked for)"
     facts = {
         "Model": provenance["model"]["name"],
-        "Task": f"{task['name']}, {result['pairs']:,} {pairs}, {ablation} ablation",
+        "Task": f"{task['name']}, {pairs_tested(found, provenance)}, {ablation} ablation",
         "Method": f"{found['method']}, on {found['task']['pairs']:,} pairs" if "method" in found else "",
         "Circuit": f"{result['edges']:,} of {result['edges_in_graph']:,} edges{asked}, {result['nodes']:,} nodes",
         result["metric_name"]: (
@@ -62,7 +61,7 @@ def print_result(result: dict[str, Any], circuit: Circuit | None) -> None:
     for other in result["unrelated"]:
         facts[f"  on {other['task']}"] = _faithfulness(other["faithfulness"])
     if skipped := task["skipped_rows"]:
-        facts["Skipped"] = f"{len(skipped):,} unusable rows: {listing(skipped, 100)}"
+        facts["Skipped"] = f"{counted(len(skipped), 'unusable row')}: {listing(skipped, 100)}"
     facts["Notes"] = "\n".join([*task["notes"], *result["differences"]])
     if len(searches := found.get("searches", [])) > 1:
         line = "tau {tau:g}, {order} order: {edges:,} edges, loss {loss:.3f}, overlap {overlap_with_first:.2f}"

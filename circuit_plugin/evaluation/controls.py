@@ -20,7 +20,8 @@ def random_circuit(like: Circuit, seed: int = 0) -> Circuit:
     """About as many edges, never more, each on a path from the input to the logits."""
     draws = np.random.default_rng(seed).random(len(like.graph))
     connected = Ranking.by_magnitude(like.graph, draws).fill(len(like))
-    return Circuit(like.graph, connected.indices, None, {"ablation": like.provenance.get("ablation")})
+    ablation = like.provenance.get("ablation")
+    return Circuit(like.graph, connected.indices, None, {"ablation": ablation} if ablation else {})
 
 
 def cross_evaluate(cases: Sequence[tuple[Model, Task, Circuit]], **settings: Any) -> list[list[Result]]:

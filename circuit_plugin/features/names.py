@@ -65,12 +65,6 @@ def site_of_hook(hook: str) -> str:
     )
 
 
-def site_order(site: str) -> tuple[int, int]:
-    """As `engine.sites.place_of`, which drawing should not have to import torch for."""
-    kind = site.rstrip("0123456789")
-    return (-1, 0) if site == "input" else (int(site[len(kind) :]), ("z", "a", "mid", "m", "r").index(kind))
-
-
 def hook_of_site(site: str) -> str:
     kind = site.rstrip("0123456789")
     hook = {value: name for name, value in _HOOKS.items()}.get(kind)

@@ -67,7 +67,8 @@ def to_graph_json(circuit: Circuit, ranking: Ranking | None = None) -> dict[str,
         "edges": {name: {"score": score, "in_graph": member} for name, score, member in edges},
     }
     foreign = "imported" in circuit.provenance and graph == circuit.graph
-    return stored if foreign else {**stored, OURS: header("ranking", circuit.graph, circuit.provenance)}
+    ranks = {"scores": "ranks"} if ranking is not None and not ranking.is_ordered_by_size else {}
+    return stored if foreign else {**stored, OURS: header("ranking", circuit.graph, circuit.provenance | ranks)}
 
 
 def to_graph_tensors(circuit: Circuit, ranking: Ranking | None = None) -> dict[str, Any]:

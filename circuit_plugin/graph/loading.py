@@ -20,7 +20,8 @@ MAX_JSON_BYTES = 2**31
 def load_edges(path: PathLike, model: Any = None) -> Ranking | Circuit:
     """A ranking.parquet, a circuit.json, or a graph of EAP-IG or MIB as .json or .json.gz.
 
-    Such a graph gives a ranking. If its model has grouped queries or a norm after attention, give that `model`.
+    Such a graph gives a ranking. If its model has grouped queries or a norm after attention, give that `model`,
+    or a ranking or circuit of it.
     """
     source = as_path(path)
     ending = source.suffix.lower()
@@ -34,7 +35,9 @@ def load_edges(path: PathLike, model: Any = None) -> Ranking | Circuit:
         except (EOFError, zlib.error) as error:
             raise ValueError(error) from error
         stored = json.loads(content)
-        return from_graph_json(stored, model and model.graph) if "cfg" in stored else Circuit.from_dict(stored)
+        if "cfg" not in stored:
+            return Circuit.from_dict(stored)
+        return from_graph_json(stored, None if model is None else model.graph.finest)
 
 
 def as_circuit(edges: Ranking | Circuit, size: int | None = None) -> Circuit:

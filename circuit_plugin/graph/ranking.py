@@ -77,15 +77,19 @@ class Ranking(Mapping[str, float]):
 
     def chosen(self, edges: int | None = None) -> Circuit:
         """The method's own circuit, unless it has none or another size is asked for."""
-        if self.circuit is not None and edges in (None, self.provenance.get("options", {}).get("edges")):
+        # A graph that was exported at another size holds that circuit, and not the method's.
+        own = self.provenance.get("edges_asked", self.provenance.get("options", {}).get("edges"))
+        if self.circuit is not None and edges in (None, own):
             return self.circuit
         return self.top(DEFAULT_EDGES if edges is None else edges)
 
     def ordering_scores(self) -> Float[np.ndarray, "edge"]:
         """For tools that sort by score: the scores if their sizes give the order, or else ranks from 1 down to 0."""
-        if self.provenance.get("ranked_by") == "absolute score" and "then_by" not in self.provenance:
-            return self.scores
-        return 1 - np.argsort(self.order) / len(self)
+        return self.scores if self.is_ordered_by_size else 1 - np.argsort(self.order) / len(self)
+
+    @property
+    def is_ordered_by_size(self) -> bool:
+        return self.provenance.get("ranked_by") == "absolute score" and "then_by" not in self.provenance
 
     def to_table(self) -> pa.Table:
         return self._as_circuit().to_table()

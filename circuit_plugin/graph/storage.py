@@ -15,6 +15,11 @@ FORMAT_VERSION = 1
 Provenance = dict[str, Any]
 
 
+def has_signed_scores(provenance: Provenance) -> bool:
+    """Whether scores are effects on the metric. A mask has no sign, and other tools do not say what theirs means."""
+    return provenance.get("method") in ("eap", "eap-ig", "exact") and provenance.get("scores") != "ranks"
+
+
 def stamp(kind: str) -> dict[str, Any]:
     return {"format": f"circuit-plugin/{kind}", "format_version": FORMAT_VERSION}
 

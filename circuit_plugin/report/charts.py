@@ -1,4 +1,4 @@
-"""The charts of reports, each as SVG to put in a page."""
+"""The charts of reports."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from .figures import HELPS, HURTS, INK, PLAIN, STYLE, Picture
+from .picture import HELPS, HURTS, INK, PLAIN, STYLE, Picture
 
 if TYPE_CHECKING:
     from ..audit.finding import Finding
@@ -17,7 +17,7 @@ HEAT_EDGES, MOST_LABELS = 40, 24
 
 
 @mpl.rc_context(STYLE)
-def size_curves(points: list[dict[str, Any]], own: dict[str, Any], random: list[dict[str, Any]], unit: str) -> str:
+def size_curves(points: list[dict[str, Any]], own: dict[str, Any], random: list[dict[str, Any]], unit: str) -> Picture:
     """Faithfulness, the metric and KL against size, with their intervals where there are any."""
     panels = {
         "faithfulness": (0, 1),
@@ -50,32 +50,36 @@ def size_curves(points: list[dict[str, Any]], own: dict[str, Any], random: list[
             if level is not None:
                 axes.axhline(level, color=PLAIN, linewidth=0.7, linestyle=":")
                 axes.annotate(word, (0.01, level), xycoords=("axes fraction", "data"), va="bottom", color=PLAIN, size=8)
+        axes.margins(y=0.1)
         axes.set(
             xscale="log",
             xlabel=unit,
             title={"kl": "KL from the model", "metric": own["metric_name"]}.get(name, "Faithfulness"),
         )
+        low, high = axes.get_xlim()
+        if high < 10 * low:  # Within one decade, matplotlib would put ticks at fractions of an edge.
+            axes.set_xlim(max(0.9, low / 3), high * 4)
         axes.xaxis.set(
             major_locator=LogLocator(subs=(1, 3)),
             major_formatter=StrMethodFormatter("{x:,g}"),
             minor_formatter=NullFormatter(),
         )
     picture.legend(*picture.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    return picture._repr_svg_()
+    return picture
 
 
 @mpl.rc_context(STYLE)
-def against_exact(estimates: list[float], exact: list[float], method: str) -> str:
+def against_exact(estimates: list[float], exact: list[float], method: str) -> Picture:
     picture = Picture((3.6, 3.2), layout="constrained")
     axes = picture.subplots()
     axes.axline((0, 0), slope=1, color=PLAIN, linewidth=0.7, linestyle=":")
     axes.plot(exact, estimates, "o", color=HELPS, markersize=3)
     axes.set(xlabel="patched alone", ylabel=f"estimated by {method}")
-    return picture._repr_svg_()
+    return picture
 
 
 @mpl.rc_context(STYLE)
-def over_checkpoints(series: list[Finding]) -> str:
+def over_checkpoints(series: list[Finding]) -> Picture:
     picture = Picture((11, 3), layout="constrained")
     left, right = picture.subplots(1, 2)
 
@@ -95,11 +99,11 @@ def over_checkpoints(series: list[Finding]) -> str:
         axes.set(title=title, xlim=(-0.5, len(series) - 0.5))
         axes.legend(fontsize=8)
         _name_checkpoints(axes, series, 10)
-    return picture._repr_svg_()
+    return picture
 
 
 @mpl.rc_context(STYLE)
-def edge_heat(series: list[Finding]) -> str | None:
+def edge_heat(series: list[Finding]) -> Picture | None:
     """Each strong edge's share of each checkpoint's circuit, in the order in which the edges first appear."""
     shares = [
         dict(zip(each.edges, np.array(each.scores) / (np.abs(each.scores).sum() or 1), strict=True))
@@ -121,7 +125,7 @@ def edge_heat(series: list[Finding]) -> str | None:
     axes.set_yticks(range(len(edges)), edges, size=8)
     picture.colorbar(image, label="share of the circuit's scores (grey: not in it)", shrink=0.8)
     _name_checkpoints(axes, series, MOST_LABELS)
-    return picture._repr_svg_()
+    return picture
 
 
 def _name_checkpoints(axes: Any, series: list[Finding], most: int) -> None:

@@ -10,27 +10,37 @@ from typing import Any
 
 from ..errors import InputError, choose
 from ..features.circuit import FeatureCircuit
-from ..files import PathLike, as_path, atomic, inert, write_text
+from ..files import PathLike, as_path, atomic, inert, write_bytes, write_text
 from ..graph import Ranking
 from ..graph.eap_ig import to_graph_json, to_graph_tensors
 from ..graph.loading import as_circuit
+from . import PICTURES
+from .study import Study
 
-FORMATS = ("json", "pt", "mib", "graphml", "csv", "svg", "png", "pdf")
+FORMATS = ("json", "pt", "mib", "graphml", "csv", *PICTURES)
 
 
-def export(source: Any, path: PathLike, *, to: str | None = None, edges: int | None = None) -> Path:
-    """Write a ranking, a circuit or a circuit of features, and give the file's path.
+def export(
+    source: Any, path: PathLike, *, to: str | None = None, edges: int | None = None, curves: bool = False
+) -> Path:
+    """Write a ranking, a circuit, a circuit of features or a study's picture, and give the file's path.
 
     Args:
         to: By default the path's ending. "json" and "pt" are EAP-IG's graphs. "mib" makes `path` a folder for a
             submission to MIB, which is named for its task and model, as in submission/ioi_gpt2.
         edges: The size of the circuit to take from a ranking.
+        curves: As for `draw`.
     """
     target = as_path(path)
     kind = choose("format", to or target.suffix.lower()[1:], FORMATS)
     on_features = isinstance(source, FeatureCircuit)
+    is_whole = on_features or isinstance(source, Study)
+    if is_whole and edges is not None:
+        raise InputError(f"A {type(source).__name__} has only its own size. Leave out edges, or give a ranking.")
+    if (curves or isinstance(source, Study)) and kind not in PICTURES:
+        raise InputError(f"A study and its curves are exported as pictures. For {kind}, give a ranking or a circuit.")
     circuit, ranking = (
-        source if on_features else as_circuit(source, edges),
+        source if is_whole else as_circuit(source, edges),
         source if isinstance(source, Ranking) else None,
     )
     if kind in ("json", "pt", "mib") and (on_features or (kind == "mib" and ranking is None)):
@@ -56,6 +66,5 @@ def export(source: Any, path: PathLike, *, to: str | None = None, edges: int | N
     else:
         from .figures import draw
 
-        with atomic(target) as scratch:
-            scratch.write_bytes(draw(circuit).encoded(kind))
+        write_bytes(target, draw(circuit, curves=curves).encoded(kind))
     return target

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.places import place_of
 from ..features.names import Node
 from ..graph import Circuit
 
@@ -16,7 +17,7 @@ Drawing = dict[str, Any]
 """`nodes` (name, label, kind, x, y, width), `links` (edge, source, target, port, points), `rows`, `width`, `height`."""
 
 COLUMN, ROW, BOX, HALF_HEIGHT, MARGIN = 62, 54, 44, 10, 64
-MOST_FIXED_COLUMNS, FEATURES_IN_A_ROW = 16, 14
+MOST_FIXED_COLUMNS, FEATURE_ROW, LONGEST_LABEL = 16, 1070, 24
 PORTS = {"q": -13, "k": 0, "v": 13}
 
 
@@ -51,24 +52,25 @@ def lay_out_edges(circuit: Circuit) -> Drawing:
 
 def lay_out_features(effects: Mapping[str, float], edges: Sequence[str]) -> Drawing:
     """Sites from the bottom up, each with its strongest nodes in the middle of its rows."""
-    from ..features.names import site_order
-
     by_site = defaultdict(list)
     for name in effects:
         by_site[Node.parse(name).site].append(name)
-    column, width = 76, MARGIN + 76 * min(FEATURES_IN_A_ROW, max([4, *map(len, by_site.values())])) + 20
+    labels = {name: name.partition(".")[2][:LONGEST_LABEL] for name in effects}
+    box = max([70, *(7 * len(label) for label in labels.values())])
+    column = box + 6
+    in_a_row = FEATURE_ROW // (2 * column) * 2
+    fullest = min(in_a_row, max([4, *map(len, by_site.values())]))
+    width = MARGIN + column * (fullest + fullest % 2) + 20
     middle, y = (width + MARGIN - 20) / 2, 0.5
     nodes, rows = [_box("logits", "logits", "end", middle, y, 70)], []
-    for site in sorted(by_site, key=site_order, reverse=True):
+    for site in sorted(by_site, key=place_of, reverse=True):
         rows.append({"label": site, "y": ROW * (y + 1)})
         for place, name in enumerate(by_site[site]):
-            line, turn = divmod(place, FEATURES_IN_A_ROW)
+            line, turn = divmod(place, in_a_row)
             offset = (turn // 2 + 0.5) * (-1) ** turn
             kind = "error" if Node.parse(name).index is None else "feature"
-            nodes.append(
-                _box(name, name.partition(".")[2][:11], kind, middle + column * offset, y + 1 + 0.5 * line, 70)
-            )
-        y += 0.5 + 0.5 * math.ceil(len(by_site[site]) / FEATURES_IN_A_ROW)
+            nodes.append(_box(name, labels[name], kind, middle + column * offset, y + 1 + 0.5 * line, box))
+        y += 0.5 + 0.5 * math.ceil(len(by_site[site]) / in_a_row)
     ends = [(number, *name.split("->"), "") for number, name in enumerate(edges)]
     return _joined(nodes, ends, rows, width, ROW * (y + 0.6))
 
@@ -77,6 +79,11 @@ def strengths(effects: Sequence[float] | None, count: int) -> list[float]:
     """From 0 to 1, for lines' widths. Without effects, edges fade in their order."""
     sizes = 1 / np.arange(1, count + 1) if effects is None else np.abs(effects)
     return ((sizes / (sizes.max(initial=0) or 1)) ** 0.6).round(3).tolist()
+
+
+def faintest(count: int) -> float:
+    """The opacity of the weakest of this many lines: a few must all be seen, and many must not hide the strong."""
+    return min(0.4, 2.5 / math.sqrt(max(1, count)))
 
 
 def _box(name: str, label: str, kind: str, x: float, row: float, width: float = BOX) -> dict[str, Any]:

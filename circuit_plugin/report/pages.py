@@ -12,19 +12,20 @@ from urllib.parse import quote
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ..errors import counted
 from ..features.names import Node
 from ..features.review import review_rows
 from ..files import PathLike, as_path, write_text
 from ..graph import Circuit
 from ..graph.storage import read_header
 from .charts import against_exact, edge_heat, over_checkpoints, size_curves
-from .figures import leading_size
-from .layout import lay_out_edges, lay_out_features, strengths
-from .words import is_held_out, methods_paragraph, verdict
+from .layout import faintest, lay_out_edges, lay_out_features, strengths
+from .words import figure, methods_paragraph, pairs_tested, verdict
 
 if TYPE_CHECKING:
     from ..audit.finding import Finding
     from ..features.circuit import FeatureCircuit
+    from .study import Study
 
 EXTRA_COLUMNS = {
     "minimality": "Effect within the circuit",
@@ -36,16 +37,18 @@ EXTRA_COLUMNS = {
 @cache
 def _templates() -> Environment:
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
-    templates.filters["figure"] = lambda value, places=2: (
-        "–" if value is None else f"{value:z,.{places}f}".replace("-", "−")
-    )
+    templates.filters |= {"figure": figure, "counted": counted}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return templates
 
 
-def circuit_page(study: dict[str, Any]) -> str:
+def _render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(**values)
+
+
+def circuit_page(measured: Study) -> str:
+    study = measured.data
     result, edges, (graph, found) = study["result"], study["edges"], read_header("study", study)
-    drawn = max([1, *(sizes.bit_length() for sizes in edges["sizes"])])
     columns = {"effect": "Effect", "score": "Score"} if edges["effect"] != edges["score"] else {"score": "Score"}
     columns = {key: name for key, name in (columns | EXTRA_COLUMNS).items() if edges.get(key)}
     view = {
@@ -53,8 +56,9 @@ def circuit_page(study: dict[str, Any]) -> str:
         "edges": {key: _short(edges[key]) for key in ("name", "sizes", "effect", *columns)},
         "strengths": strengths(edges["effect"], len(edges["name"])),
         "columns": list(columns.items()),
-        "sizes": [_size_line(point, "edges") for point in study["curve"][:drawn]],
-        "start": leading_size(study),
+        "sizes": [_size_line(point, "edge") for point in study["curve"][: measured.drawn_sizes]],
+        "faintest": [faintest(point["edges"]) for point in study["curve"]],
+        "start": measured.leading_size,
         "attention": study["attention"],
         "cards": {},
         "nodeEffects": {},
@@ -66,20 +70,18 @@ def circuit_page(study: dict[str, Any]) -> str:
         spread = len(set(estimates)) > 1 and len(set(patched)) > 1
         exact = {"chart": against_exact(estimates, patched, study["estimated_by"]), "count": len(pairs)}
         exact["correlation"] = float(np.corrcoef(estimates, patched)[0, 1]) if spread else None
-    size = f"a circuit of {result['edges']:,} of {len(graph):,} edges ({result['nodes']:,} nodes)"
-    return (
-        _templates()
-        .get_template("circuit.html")
-        .render(
-            study=study,
-            result=result,
-            view=view,
-            verdict=verdict(result),
-            held_out=is_held_out(found, result["provenance"]),
-            curves=size_curves(study["curve"], result, study["random"], "edges"),
-            exact=exact,
-            methods=methods_paragraph(found, result["provenance"], size, "edge"),
-        )
+    size = f"a circuit of {result['edges']:,} of {len(graph):,} edges ({result['nodes']:,} nodes"
+    size += f"; granularity {graph.granularity}" + f", positions by {graph.positions}" * bool(graph.positions) + ")"
+    return _render(
+        "circuit.html",
+        study=study,
+        result=result,
+        view=view,
+        verdict=verdict(result),
+        pairs=pairs_tested(found, result["provenance"]),
+        curves=size_curves(study["curve"], result, study["random"], "edges"),
+        exact=exact,
+        methods=methods_paragraph(found, result["provenance"], size, "edge"),
     )
 
 
@@ -98,32 +100,29 @@ def feature_page(circuit: FeatureCircuit, result: dict[str, Any]) -> str:
         "edges": {"name": names, "sizes": members, "effect": _short(effects)},
         "strengths": strengths(effects, len(names)),
         "columns": [("effect", "Effect")],
-        "sizes": [_size_line(point, "nodes") for point in result["curve"]],
+        "sizes": [_size_line(point, "node") for point in result["curve"]],
+        "faintest": [faintest(sum(mask >> bit & 1 for mask in members)) for bit in range(len(sizes))],
         "start": len(sizes) - 1,
         "attention": None,
         "cards": {name: vars(card) for name, card in cards.items() if card},
         "nodeEffects": {name: [effect, masks[name]] for name, effect in circuit.effects.items()},
     }
-    size = (
-        f"the {result['nodes']:,} strongest nodes ({result['error_nodes']:,} of them error terms), and not their edges,"
-    )
-    return (
-        _templates()
-        .get_template("features.html")
-        .render(
-            result=result,
-            view=view,
-            verdict=verdict(result, "nodes"),
-            held_out=is_held_out(circuit.provenance, result["provenance"]),
-            curves=size_curves(result["curve"], result, [], "nodes"),
-            methods=methods_paragraph(circuit.provenance, result["provenance"], size, "node"),
-        )
+    size = f"the {counted(result['nodes'], 'strongest node')} ({counted(result['error_nodes'], 'error term')}) "
+    size += f"of the SAEs at {', '.join(result['fit'])}, and not their edges,"
+    return _render(
+        "features.html",
+        result=result,
+        view=view,
+        verdict=verdict(result, "node"),
+        pairs=pairs_tested(circuit.provenance, result["provenance"]),
+        curves=size_curves(result["curve"], result, [], "nodes"),
+        methods=methods_paragraph(circuit.provenance, result["provenance"], size, "node"),
     )
 
 
 def review_page(rows: list[dict[str, str]]) -> str:
     """`rows` are those of SHIFT's review file. The page gives that file back with the decisions in it."""
-    return _templates().get_template("review.html").render(rows=rows)
+    return _render("review.html", rows=rows)
 
 
 def overview_page(title: str, findings: list[Finding], failures: list[dict[str, str]]) -> str:
@@ -148,17 +147,14 @@ def overview_page(title: str, findings: list[Finding], failures: list[dict[str, 
         )
     failed = list(dict.fromkeys(each.checkpoint for each in findings if each.failed and each.state != "gone"))
     count = len({each.checkpoint for each in findings if each.state != "gone"})
-    return (
-        _templates()
-        .get_template("overview.html")
-        .render(title=title, sections=sections, failed=failed, count=count, failures=failures)
-    )
+    return _render("overview.html", title=title, sections=sections, failed=failed, count=count, failures=failures)
 
 
 def _size_line(point: dict[str, Any], unit: str) -> str:
     share, ends = point["faithfulness"], point.get("intervals", {}).get("faithfulness")
-    text = f"{point[unit]:,} {unit}: " + ("no behaviour" if share is None else f"faithfulness {share:.2f}")
-    return text + (" ({:.2f} to {:.2f})".format(*ends) if ends else "") + f", KL {point['kl']:.2f}"
+    text = "no behaviour" if share is None else f"faithfulness {figure(share)}"
+    text += " ({} to {})".format(*map(figure, ends)) if ends else ""
+    return f"{counted(point[f'{unit}s'], unit)}: {text}, KL {figure(point['kl'])}"
 
 
 def _short(values: list[Any] | None) -> list[Any] | None:

@@ -15,7 +15,7 @@ from ..errors import InputError, choose
 from ..files import PathLike, as_path, write_text
 from ..graph import Circuit, Ranking
 from ..graph.loading import as_circuit
-from ..graph.storage import check_format, header, reading
+from ..graph.storage import check_format, has_signed_scores, header, read_header, reading
 from . import EXTRAS
 from .words import verdict
 
@@ -40,10 +40,28 @@ class Study:
     def __repr__(self) -> str:
         return f"Study({verdict(self.data['result'])[1]!r})"
 
+    @property
+    def drawn_sizes(self) -> int:
+        """How many of the curve's sizes, from the smallest, have their edges listed."""
+        return max([1, *(sizes.bit_length() for sizes in self.data["edges"]["sizes"])])
+
+    @property
+    def leading_size(self) -> int:
+        """The place of its own circuit among those sizes or, if it is too large, the last of them."""
+        own = [each["edges"] for each in self.data["curve"]].index(self.data["result"]["edges"])
+        return min(own, self.drawn_sizes - 1)
+
+    def leading_circuit(self) -> Circuit:
+        """The circuit of that size, with any effects as its scores."""
+        edges, bit, graph = self.data["edges"], self.leading_size, read_header("study", self.data)[0]
+        mine = np.flatnonzero([sizes >> bit & 1 for sizes in edges["sizes"]])
+        effects = None if edges["effect"] is None else np.array(edges["effect"])[mine]
+        return Circuit(graph, graph.indices(edges["name"])[mine], effects)
+
     def html(self) -> str:
         from .pages import circuit_page
 
-        return circuit_page(self.data)
+        return circuit_page(self)
 
     def _repr_html_(self) -> str:
         style = "width:100%;height:900px;border:0"
@@ -88,8 +106,12 @@ def study(
     chosen = circuit if isinstance(circuit, Circuit) else as_circuit(edges, circuit)
     if "stability" in extras and (train is None or "method" not in edges.provenance):
         raise InputError("stability runs the method again. Give a ranking that `discover` made, and its `train` pairs.")
+    if "mib" in extras and not isinstance(edges, Ranking):
+        raise InputError("mib needs a ranking of every edge. Give the ranking, with this circuit as circuit=.")
     size = max(len(chosen), chosen.provenance.get("edges_asked") or 0)
-    asked = {min(len(edges), max(1, round(size * multiple))) for multiple in MULTIPLES}
+    # Edges without scores stand in no order, so their first few are no circuit worth measuring.
+    scored = edges.scores is not None
+    asked = {min(len(edges), max(1, round(size * multiple))) for multiple in MULTIPLES if scored}
     others = {len(found): found for count in sorted(asked) if len(found := edges.top(count)) not in (0, len(chosen))}
     controls = [chosen.complement(), *(random_circuit(chosen, seed) for seed in range(RANDOM_CIRCUITS))]
 
@@ -111,7 +133,10 @@ def study(
             "worst": _worst(experiment, result),
             "attention": _attention(experiment, listed),
         }
-        columns = {"score": _scores(edges)[listed.indices], "effect": _effects(experiment, edges, listed)}
+        columns = {
+            "score": _scores(edges)[listed.indices] if scored else None,
+            "effect": _effects(experiment, edges, listed),
+        }
     columns["sizes"] = sum(each.kept[listed.indices].astype(int) << bit for bit, each in enumerate(drawn or [listed]))
     data["edges"] = {"name": listed.edges, **{name: x if x is None else x.tolist() for name, x in columns.items()}}
     for name in extras:
@@ -131,16 +156,16 @@ def _scores(edges: Ranking | Circuit) -> np.ndarray:
     if isinstance(edges, Ranking):
         return edges.scores
     scores = np.zeros(len(edges.graph))
-    scores[edges.indices] = 0 if edges.scores is None else edges.scores
+    scores[edges.indices] = edges.scores
     return scores
 
 
 def _effects(experiment: Experiment, edges: Ranking | Circuit, listed: Circuit) -> np.ndarray | None:
-    """Signed attributions. A learned mask has no sign, and another tool's file does not say what its sign means."""
+    """Signed attributions: the scores if they are such, or else new ones."""
     from ..methods.attribution import attribution
     from ..tasks.metrics import KL
 
-    if edges.provenance.get("method") in ("eap", "eap-ig", "exact"):
+    if has_signed_scores(edges.provenance) and edges.scores is not None:
         return _scores(edges)[listed.indices]
     if not experiment.model.gradients:
         return None
@@ -219,3 +244,4 @@ def _add_extra(
     elif name == "mib":
         signed, absolute = (mib_curve(model, test, edges, flag, **settings) for flag in (True, False))  # type: ignore[arg-type]
         data["mib"] = {"cpr": signed.cpr, "cmd": absolute.cmd, "signed": vars(signed), "absolute": vars(absolute)}
+        data["mib"]["by_score"] = isinstance(edges, Ranking) and edges.is_ordered_by_size

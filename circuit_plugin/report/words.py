@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..evaluation.limits import FAITHFUL, OVER_OPTIMISED
+from ..errors import counted
+from ..evaluation.limits import FAITHFUL, OVER_OPTIMISED, PARTLY_FAITHFUL
 
 METHODS = {
     "learned": "a budgeted edge mask learned from an EAP-IG prior",
@@ -27,57 +28,88 @@ ABLATIONS = {
 }
 
 
-def verdict(result: dict[str, Any], unit: str = "edges") -> tuple[str, str]:
-    """ "good", "warn" or "bad", and a headline."""
-    share, these = result["faithfulness"], f"These {result[unit]:,} {unit}"
+def figure(value: float | None, places: int = 2) -> str:
+    """A number as it is printed: with a real minus, and none before a zero."""
+    return "–" if value is None else f"{value:z,.{places}f}".replace("-", "−")
+
+
+def verdict(result: dict[str, Any], unit: str = "edge") -> tuple[str, str]:
+    """A tone, which is "good", "warn" or "bad", and a headline."""
+    share, count = result["faithfulness"], result[f"{unit}s"]
     if share is None:
         return "bad", "The model does not show this behaviour, so there is no circuit to find"
-    if not result[unit]:
-        return "bad", f"The circuit is empty. Ask for more {unit}"
+    if not count:
+        return "bad", f"The circuit is empty. Ask for more {unit}s"
+    these, percent = f"These {count:,} {unit}s" if count > 1 else f"This {unit}", f"{figure(100 * share, 0)}%"
+    carry, overshoot, do = ("carry", "overshoot", "do") if count > 1 else ("carries", "overshoots", "does")
     if share > OVER_OPTIMISED:
-        return "warn", f"{these} overshoot the model ({share:.0%} of the behaviour): the circuit is over-optimised"
-    if share >= FAITHFUL:
-        return "good", f"{these} carry the behaviour ({share:.0%} of it)"
-    return (
-        ("warn", f"{these} carry only part of the behaviour ({share:.0%})")
-        if share >= 0.4
-        else ("bad", f"{these} do not carry the behaviour ({share:.0%} of it)")
-    )
+        return "warn", f"{these} {overshoot} the model ({percent} of the behaviour): the circuit is over-optimised"
+    if share < PARTLY_FAITHFUL:
+        return "bad", f"{these} {do} not carry the behaviour ({percent} of it)"
+    if share < FAITHFUL:
+        return "warn", f"{these} {carry} only part of the behaviour ({percent})"
+    # Even untrained SAEs give faithful circuits, through their error nodes.
+    if (alone := result.get("faithfulness_without_errors", share)) < PARTLY_FAITHFUL:
+        return (
+            "warn",
+            f"{these} {carry} the behaviour ({percent}), but only {figure(100 * alone, 0)}% without error nodes",
+        )
+    return "good", f"{these} {carry} the behaviour ({percent} of it)"
 
 
-def is_held_out(found: dict[str, Any], used: dict[str, Any]) -> bool:
+def _is_held_out(found: dict[str, Any], used: dict[str, Any]) -> bool:
     """Whether the pairs that found a circuit and those that tested it are two parts of one recorded split."""
-    first, second = found.get("task", {}), used["task"]
-    origin = all(first.get(key) == second.get(key) for key in ("name", "seed", "templates", "corruption"))
-    for one, other in zip(first.get("splits", ()), second.get("splits", ()), strict=False):
+    for one, other in zip(found.get("task", {}).get("splits", ()), used["task"].get("splits", ()), strict=False):
         if one != other:
-            return origin and {**one, "part": None} == {**other, "part": None}
+            return {**one, "part": None} == {**other, "part": None}
     return False
+
+
+def pairs_tested(found: dict[str, Any], used: dict[str, Any]) -> str:
+    count = used["task"]["pairs"]
+    if _is_held_out(found, used):
+        return counted(count, "held-out pair")
+    return f"{counted(count, 'pair')} (not known to be held out)"
 
 
 def methods_paragraph(found: dict[str, Any], used: dict[str, Any], size: str, unit: str) -> str:
     """`found` and `used` are the provenance of the circuit and of its evaluation."""
-    model, task = used["model"], used["task"]
-    revision = f" at revision {model['revision']}" if model["revision"] else ""
-    text = f"We studied {model['name']}{revision} ({model['dtype']}, weights {model['weights'][:12]}) "
-    text += f"on the task {task['name']}. "
+    text = f"We studied {_model(used)} on {_task(used)}. "
     if "method" in found:
-        given = {**found.get("options", {}), **({"steps": found["steps"]} if "steps" in found else {})}
-        options = ", ".join(
-            f"{name} {value}"
-            for name, value in given.items()
-            if isinstance(value, int | float | str) and value is not False
-        )
-        text += f"We ranked {unit}s with {METHODS[found['method']]}{f', with {options},' * bool(options)}"
-        text += f" on {found['task']['pairs']:,} pairs"
-        text += f" (metric {found['metric']}, seed {found.get('seed', 0)}), by {found['ranked_by']}; {found['sign']}. "
+        given = {**found.get("options", {}), **{name: found[name] for name in ("steps", "seed") if name in found}}
+        given |= {"metric": found["metric"], "ablation": found["ablation"]}
+        options = [f"{name} {x}" for name, x in given.items() if isinstance(x, int | float | str) and x is not False]
+        text += f"We ranked {unit}s by {found['ranked_by']}, with {METHODS[found['method']]}, "
+        text += f"on {counted(found['task']['pairs'], 'pair')}"
+        text += f" of {_task(found)}" * (_task(found) != _task(used))
+        text += f", in {_model(found)}" * (found["model"]["weights"] != used["model"]["weights"])
+        text += f" ({', '.join(options)}). {found['sign'].capitalize()}. "
     elif "imported" in found:
         text += f"The {unit}s' scores came from an {found['imported']}, whose sign convention is {found['sign']}. "
-    pairs = "held-out pairs" if is_held_out(found, used) else "pairs, which are not known to be held out,"
-    text += f"We evaluated {size} on {task['pairs']:,} {pairs} by {used['metric']} and KL(model ‖ circuit), "
+    if "faithfulness_asked" in found:
+        text += f"We took the smallest size that reached a faithfulness of {found['faithfulness_asked']} "
+        text += f"on {counted(found['validation_pairs'], 'validation pair')}. "
+    metrics = f"{used['metric']} and " * (used["metric"] != "kl")
+    text += f"We evaluated {size} on {pairs_tested(found, used)} by {metrics}KL(model ‖ circuit), "
     text += f"with every other {unit} set to {ABLATIONS[used['ablation']]}. "
     text += "Faithfulness is (circuit − empty) / (model − empty), on means. "
-    text += "Intervals are 95% bootstrap intervals over pairs. " * (unit == "edge")
-    text += f"{len(task['skipped_rows']):,} unusable rows were left out. " * bool(task["skipped_rows"])
+    if unit == "edge":
+        text += f"Intervals are 95% bootstrap intervals over pairs. Key and value inputs: {used['key_value_inputs']}. "
+    else:
+        text += "Sites without an SAE stayed intact, in the empty circuit too. "
+    if skipped := used["task"]["skipped_rows"]:
+        text += f"We left out {counted(len(skipped), 'unusable row')}. "
+    text += "Prompts were put in the chat template. " * used["chat"]
     versions = ", ".join(f"{name} {number}" for name, number in used["versions"].items())
-    return f"{text}BOS: {used['bos']}. Key and value inputs: {used['key_value_inputs']}. Software: {versions}."
+    return f"{text}BOS: {used['bos']}. Software: {versions}."
+
+
+def _model(provenance: dict[str, Any]) -> str:
+    model = provenance["model"]
+    revision = f" at revision {model['revision']}" if model["revision"] else ""
+    return f"{model['name']}{revision} ({model['dtype']}, weights {model['weights'][:12]})"
+
+
+def _task(provenance: dict[str, Any]) -> str:
+    task = provenance["task"]
+    return f"the task {task['name']}" + (f" with the corruption {task['corruption']}" if task.get("corruption") else "")

@@ -12,6 +12,7 @@ from circuit_plugin.features.circuit import Card
 from circuit_plugin.features.jobs import circuit_job
 from circuit_plugin.features.review import read_review, write_review
 from circuit_plugin.report.pages import write_feature_report, write_review_page
+from circuit_plugin.report.words import figure
 
 import planted
 import saes
@@ -46,7 +47,7 @@ def test_the_slider_search_click_zoom_and_table_work_on_gpt2(opened, tmp_path):
 
     page.locator("#size").fill("2")
     expect(page.locator("#measured")).to_contain_text(
-        f"{curve[2]['edges']} edges: faithfulness {curve[2]['faithfulness']:.2f}"
+        f"{curve[2]['edges']} edges: faithfulness {figure(curve[2]['faithfulness'])}"
     )
     assert lines.count() == curve[2]["edges"]
     page.locator("#search").fill("a9.h9")

@@ -10,8 +10,11 @@ import networkx as nx
 import numpy as np
 import pytest
 import torch
+from matplotlib.colors import to_hex
 
 import circuit_plugin as cp
+from circuit_plugin.cli.summary import out
+from circuit_plugin.report.picture import HURTS
 
 import planted
 import tiny
@@ -102,7 +105,7 @@ def test_a_users_words_stay_text(text, tmp_path):
     assert graph.number_of_edges() == len(circuit) and text in {span for *_, span in graph.edges(data="span")}
     features = cp.FeatureCircuit({f"m0.f1@{text}": 1.0}, {f"m0.f1@{text}->logits": 1.0})
     drawn = ElementTree.parse(cp.export(features, tmp_path / "a.svg"))
-    assert f"f1@{text}"[:11] in [element.text for element in drawn.iter()]
+    assert f"f1@{text}" in [element.text for element in drawn.iter()]
     assert "<script" not in features._repr_html_().replace("</script", "<script")
 
 
@@ -119,6 +122,35 @@ def test_figures_and_tables(tmp_path):
     )
     assert "a1.h2-&gt;logits" in ranking._repr_html_() and "100 more rows" in ranking._repr_html_()
     assert "faithfulness" in result._repr_html_() and "<iframe" in cp.study(model, task, ranking.top(4))._repr_html_()
+
+
+def test_a_graph_exported_at_another_size_does_not_stand_for_the_methods_own(tmp_path):
+    ranking = cp.discover(planted.model(0), planted.task(8, 0), "learned", edges=30, effort=0.1)
+    back = cp.load_edges(cp.export(ranking, tmp_path / "a.json", edges=4))
+    assert back.chosen() == back.chosen(4) == ranking.top(4) != ranking.top(30) == back.chosen(30)
+
+
+def test_exported_ranks_are_not_drawn_as_effects(tmp_path):
+    model, task = planted.model(0), planted.task(8, 0)
+    ranking = cp.discover(model, task, "exact", candidates=cp.discover(model, task, "eap"), keep=8)
+    back = cp.load_edges(cp.export(ranking, tmp_path / "a.json"))
+    assert "helps" in cp.draw(ranking.top(8))._repr_svg_() and "helps" not in cp.draw(back.top(8))._repr_svg_()
+
+
+def test_a_feature_is_coloured_by_its_own_effect():
+    circuit = cp.FeatureCircuit({"m0.f1@after subject": -1.0}, {"m0.f1@after subject->logits": 0.1})
+    axes = cp.draw(circuit).axes[0]
+    assert to_hex(axes.patches[-1].get_facecolor()) == HURTS and "f1@after subject" in [
+        x.get_text() for x in axes.texts
+    ]
+
+
+def test_their_graph_is_compared_with_ours_under_grouped_queries(circuits):
+    ranking = cp.discover(tiny.model("llama"), tiny.task(3), "eap")
+    stored = json.loads(cp.export(ranking, "a.json", edges=30).read_text())
+    Path("theirs.json").write_text(json.dumps({key: stored[key] for key in THEIRS}))
+    ranking.top(30).save("ours.json")
+    assert json.loads(circuits("compare theirs.json ours.json --json")[1])["overlap"] == 1
 
 
 ON = "--model training/step-2 --task pairs.csv"
@@ -139,6 +171,8 @@ def test_the_commands(circuits):
     assert (
         circuits("export a/ranking.parquet --out graph.json")[0] == circuits("export a/study.json --out a.svg")[0] == 0
     )
+    assert circuits("export a/study.json --curves --out curves.svg")[0] == 0
+    assert "KL from the model" in Path("curves.svg").read_text() and "logits" in Path("a.svg").read_text()
     assert json.loads(circuits(f"evaluate {ON} --circuit graph.json --json")[1])["faithfulness"] > 0.95
     assert circuits(f"report graph.json {ON} --out imported")[0] == 0
     found = json.loads(
@@ -153,6 +187,9 @@ def test_the_commands(circuits):
     for command, message in [
         ("export graph.pt --out a.csv", "pickle"),
         ("export graph.json --out a.xls", "Unknown format"),
+        ("export a/study.json --edges 2 --out a.svg", "only its own size"),
+        ("export a/study.json --out a.csv", "exported as pictures"),
+        ("export graph.json --curves --out a.svg", "has no curves"),
         ("compare bad.json.gz graph.json", "Cannot read"),
     ]:
         Path("graph.pt").touch()
@@ -168,3 +205,15 @@ def test_an_audit_has_a_report_for_each_partition_and_an_overview(circuits):
     written = page.read_text()
     page.unlink()
     assert "1 of 2" in circuits("audit audit.toml")[2] and page.read_text() == written and "held-out pairs" in written
+
+
+def test_an_audits_table_keeps_names_whole_in_a_narrow_terminal(circuits, monkeypatch):
+    Path("training").rename(name := "pythia-70m-deduped-finetuned")
+    Path("audit.toml").write_text(
+        f'checkpoints = ["{name}/*"]\ntasks = ["pairs.csv"]\nmethods = ["eap"]\nedges = 4\nreports = false'
+    )
+    for width, beside in [(80, False), (120, True)]:
+        monkeypatch.setattr(out, "_width", width)
+        lines = circuits("audit audit.toml")[1].splitlines()
+        (row,) = [line for line in lines if line.startswith(f"{name}_step-10")]
+        assert ("stable" in row) == beside and max(map(len, lines[:-1])) <= width

@@ -1,5 +1,7 @@
 """What a report measures, against slower ways to the same numbers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,8 @@ from circuit_plugin.evaluation.attention import attention
 from circuit_plugin.evaluation.intervals import interval
 from circuit_plugin.evaluation.mib import MibCurve
 from circuit_plugin.plugin.experiment import Experiment
-from circuit_plugin.report.words import verdict
+from circuit_plugin.report.words import pairs_tested, verdict
+from circuit_plugin.tasks.task import parts_as_recorded
 
 import planted
 import tiny
@@ -110,7 +113,8 @@ def test_each_circuit_is_run_in_the_others_place():
     ("share", "tone", "words"),
     [
         (None, "bad", "does not show"),
-        (0.1, "bad", "do not carry"),
+        (-0.21, "bad", "do not carry the behaviour (−21% of it)"),
+        (-0.001, "bad", "(0% of it)"),
         (0.6, "warn", "only part"),
         (1.1, "good", "carry"),
         (1.6, "warn", "over-optimised"),
@@ -119,3 +123,45 @@ def test_each_circuit_is_run_in_the_others_place():
 def test_verdicts(share, tone, words):
     found = verdict({"faithfulness": share, "edges": 9})
     assert found[0] == tone and words in found[1]
+
+
+def test_a_circuit_of_features_gets_no_praise_for_its_error_nodes():
+    result = {"faithfulness": 0.85, "faithfulness_without_errors": 0.0, "nodes": 1}
+    assert verdict(result, "node") == ("warn", "This node carries the behaviour (85%), but only 0% without error nodes")
+    assert verdict(result | {"faithfulness_without_errors": 0.74}, "node")[0] == "good"
+
+
+def test_halves_of_different_sets_of_pairs_are_not_called_held_out():
+    model, whole = planted.model(0), planted.task(24, 0)
+    (train, test), (_, other) = whole[:12].split(), whole.split()
+    assert set(train) & set(other)
+    ranking = cp.discover(model, train, "eap")
+    said = [pairs_tested(ranking.provenance, cp.evaluate(model, x, ranking.top(4)).provenance) for x in (test, other)]
+    assert said == ["6 held-out pairs", "12 pairs (not known to be held out)"]
+    assert parts_as_recorded(whole[:12], ranking.provenance["task"]) == (train, test)
+    assert parts_as_recorded(whole, ranking.provenance["task"]) == (None, whole)
+
+
+def test_generated_pairs_record_one_split_whether_they_are_fitted_before_it_or_after():
+    task, tokenizer = cp.load_task("ioi", size=20), tiny.tokenizer()
+    before, after = task.fit(tokenizer).split()[0], task.split()[0].fit(tokenizer)
+    assert before.origin == after.origin != task.split()[0].origin
+
+
+def test_the_methods_say_where_a_circuit_was_found_if_that_is_elsewhere():
+    model, task = planted.model(0), planted.task(8, 0)
+    ranking = cp.discover(model, replace(task, name="first"), "eap")
+    weights = f"weights {model.identity()['weights'][:12]}"
+    page = cp.study(planted.model(1), task, ranking, circuit=4).html()
+    assert "8 pairs of the task first, in " in page and weights in page
+
+
+def test_a_circuit_without_scores_gets_no_made_up_scores_or_sizes():
+    model, task = planted.model(0), planted.task(8, 0)
+    circuit = cp.Circuit.from_edges(model, sorted(planted.EDGES | {"input->logits", "input->m0", "m0->logits"}))
+    found = cp.study(model, task, circuit)
+    assert found.data["edges"]["score"] is None and len(found.data["curve"]) == 1 and '"Score"' not in found.html()
+    assert len(set(cp.draw(circuit).axes[0].collections[0].get_linewidths())) == 1
+    assert not cp.evaluate(model, task, cp.random_circuit(circuit)).differences
+    with pytest.raises(cp.InputError, match="mib needs a ranking"):
+        cp.study(model, task, circuit, extras=["mib"])

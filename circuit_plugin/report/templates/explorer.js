@@ -44,10 +44,10 @@ function nodeEffects(links) {
   return sums;
 }
 
-function drawLink(link, lit) {
+function drawLink(link, lit, faintest) {
   const [x0, y0, ...rest] = link.points;
   const strength = view.strengths[link.edge];
-  const opacity = lit === true ? 0.4 + 0.6 * strength : 0.07 + 0.85 * strength;
+  const opacity = lit === true ? 0.4 + 0.6 * strength : faintest + (0.9 - faintest) * strength;
   return make("svg:path", {
     d: `M${x0} ${y0}C${rest.join(" ")}`,
     class: `${link.port} ${lit === false ? "faint" : ""}`,
@@ -83,7 +83,7 @@ function drawCircuit(links, effects) {
   const ports = Map.groupBy(links, (link) => link.target);
   byId("drawing").replaceChildren(
     ...view.rows.map((row) => make("svg:text", { class: "row", x: 8, y: row.y }, row.label)),
-    ...links.toSorted((a, b) => view.strengths[a.edge] - view.strengths[b.edge]).map((link) => drawLink(link, narrowed ? isLit(link) : null)),
+    ...links.toSorted((a, b) => view.strengths[a.edge] - view.strengths[b.edge]).map((link) => drawLink(link, narrowed ? isLit(link) : null, view.faintest[state.size])),
     ...view.nodes.filter((node) => effects.has(node.name)).map((node) => {
       const share = node.kind === "end" ? 0 : Math.min(1, Math.abs(effects.get(node.name)) / most) ** 0.7;
       const used = new Set((ports.get(node.name) ?? []).map((link) => link.port));
@@ -95,7 +95,7 @@ function drawCircuit(links, effects) {
 // A few words on a node: a feature's label or tokens, or the token that a head looks at most from the last position.
 function hint(name) {
   const card = view.cards[name];
-  if (card) return card.label ? [card.label] : ["on ", ...[...new Set(card.passages.map((x) => x.token))].slice(0, 3).map(token)];
+  if (card) return card.label ? [card.label] : ["on ", ...[...new Set(card.passages.map((x) => x.token))].slice(0, 3).flatMap((text) => [token(text), " "])];
   const row = attention?.heads[name]?.at(-1);
   if (!row) return [];
   const best = row.indexOf(Math.max(...row.slice(1)), 1);
@@ -153,7 +153,7 @@ function drawPanel(links, effects) {
   const others = [...effects].filter(([node, effect]) => effect && node !== "input" && !writers.some((item) => item.name === node));
   byId("panel").replaceChildren(
     ...ranked("What writes the answer", writers),
-    ...ranked("The strongest nodes before those", hinted(others.sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).map(([node, effect]) => ({ name: node, effect })))),
+    ...ranked("The strongest other nodes", hinted(others.sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).map(([node, effect]) => ({ name: node, effect })))),
     attention ? make("p", { class: "note" }, "Attention is from the last token of: ", attention.tokens.join("").slice(-200)) : "",
     make("p", { class: "note" }, "Click a node to see its edges" + (attention ? " and its attention." : " and its passages.")),
   );
@@ -173,7 +173,7 @@ function drawTable(links) {
   };
   const columns = [["name", "Edge"], ...view.columns];
   const arrow = (key) => (state.sort === key ? (state.descending ? " ▾" : " ▴") : "");
-  byId("table-title").textContent = `${numbers.length.toLocaleString("en")} edges`;
+  byId("table-title").textContent = `${numbers.length.toLocaleString("en")} edge${numbers.length === 1 ? "" : "s"}`;
   byId("edges").tHead.replaceChildren(make("tr", {}, ...columns.map(([key, title]) => make("th", {}, make("button", { click: sortBy(key) }, title + arrow(key))))));
   byId("edges").tBodies[0].replaceChildren(...numbers.map((edge) => make("tr", {}, ...columns.map(([key]) => make("td", {}, edges[key][edge] ?? "")))));
 }
