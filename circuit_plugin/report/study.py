@@ -239,7 +239,8 @@ def _add_extra(
     elif name == "stability" and train is not None:
         limits = {key: settings[key] for key in ("batch_size", "memory") if key in settings}
         rankings = repeat(model, train, edges, RESAMPLES, **limits)
-        kept = [each.chosen(chosen.provenance.get("edges_asked")).kept for each in rankings]
+        own = isinstance(edges, Ranking) and chosen == edges.circuit
+        kept = [each.chosen(None if own else chosen.provenance.get("edges_asked")).kept for each in rankings]
         data["edges"]["stability"], data["resamples"] = column(np.mean(kept, axis=0), listed.kept), RESAMPLES
     elif name == "mib":
         signed, absolute = (mib_curve(model, test, edges, flag, **settings) for flag in (True, False))  # type: ignore[arg-type]

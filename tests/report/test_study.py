@@ -165,3 +165,13 @@ def test_a_circuit_without_scores_gets_no_made_up_scores_or_sizes():
     assert not cp.evaluate(model, task, cp.random_circuit(circuit)).differences
     with pytest.raises(cp.InputError, match="mib needs a ranking"):
         cp.study(model, task, circuit, extras=["mib"])
+
+
+def test_the_stability_of_a_methods_own_circuit_counts_its_own_choices(monkeypatch):
+    model, task = planted.model(0), planted.task(8, 0)
+    ranking = cp.discover(model, task, "eap")
+    ranking = replace(ranking, circuit=ranking.top(4))
+    again = [ranking, replace(ranking, circuit=ranking.top(0))]
+    monkeypatch.setattr("circuit_plugin.methods.resample.repeat", lambda *_: again)
+    edges = cp.study(model, task, ranking, extras=["stability"], train=task).data["edges"]
+    assert edges["stability"][:4] == [0.5] * 4
