@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import circuit_plugin as cp
+
 from ..errors import InputError, listing
 from . import options as o
 from .summary import out as terminal
@@ -14,35 +16,36 @@ from .summary import print_facts, print_json, print_result
 Saved = Annotated[Path, Argument(help="A ranking.parquet, a circuit.json, or a graph of EAP-IG or MIB.")]
 
 
+@o.grouped
 def compare(
+    *,
     first: Saved,
     second: Saved,
     edges: o.Edges = None,
     model: Annotated[list[str] | None, Option(help="Also run both circuits. Give two if their models differ.")] = None,
     task: Annotated[list[str] | None, Option(help="With --model. Give two if their tasks differ.")] = None,
     as_json: o.Json = False,
-    skip_unusable: o.SkipUnusable = False,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    reading: o.TaskOptions,
+    loading: o.ModelOptions,
 ) -> None:
     """Say how alike two circuits are and, given models and tasks, how each does in the other's place."""
-    import circuit_plugin as cp
-
     from ..graph.loading import as_circuit
 
     if bool(model) != bool(task) or max(len(model or ()), len(task or ())) > 2:
         raise InputError("To run the circuits, give one or two of --model and one or two of --task.")
     saved = [cp.load_edges(path) for path in (first, second)]
+    # Another tool's graph does not say whether its model has grouped queries, and one of ours does.
+    if saved[0].graph != saved[1].graph and (ours := [x for x in saved if "imported" not in x.provenance]):
+        saved = [cp.load_edges(path, ours[0]) for path in (first, second)]
     circuits = [as_circuit(each, edges) for each in saved]
     ranked = all(isinstance(each, cp.Ranking) for each in saved)
     compared = cp.compare(saved[0], saved[1], edges) if ranked else cp.compare(circuits[0], circuits[1])
     found: dict[str, Any] = asdict(compared)
     found["runs"] = []
     if model and task:
-        tasks = {name: cp.load_task(name, skip_unusable=skip_unusable) for name in task}
+        tasks = {name: reading.load(name) for name in task}
         for name, pairs in dict.fromkeys(zip((model[0], model[-1]), (task[0], task[-1]), strict=True)):
-            loaded = cp.load(name, device=device, dtype=dtype, remote=remote)
+            loaded = loading.load(name)
             shares = [cp.evaluate(loaded, tasks[pairs], circuit).figures() for circuit in circuits]
             found["runs"].append({"model": name, "task": pairs, "first": shares[0], "second": shares[1]})
     if as_json:
@@ -58,11 +61,13 @@ def compare(
             f"{side} {'none' if (x := run[side]['faithfulness']) is None else format(x, '.3f')}"
             for side in ("first", "second")
         ]
-        facts[f"On {run['model']}, {run['task']}"] = "faithfulness: " + ", ".join(sides)
+        facts[f"On {run['model']}, {run['task']}"] = "faithfulness on all its pairs: " + ", ".join(sides)
     return print_facts(facts)
 
 
+@o.grouped
 def report(
+    *,
     file: Annotated[
         Path, Argument(help="A run's folder or study.json; or, with --model and --task, any saved circuit.")
     ],
@@ -71,27 +76,11 @@ def report(
     task: Annotated[str | None, Option(help="If the circuit came from half of it, the other half is used.")] = None,
     edges: o.Edges = None,
     extras: o.Extras = None,
-    seed: o.Seed = 0,
-    metric: o.Metric = None,
-    ablation: o.Ablation = None,
-    column: o.Column = None,
-    size: o.Size = None,
-    corruption: o.Corruption = None,
-    bos: o.Bos = True,
-    chat: o.Chat = False,
-    exact_answers: o.ExactAnswers = False,
-    skip_unusable: o.SkipUnusable = False,
-    revision: o.Revision = None,
-    tokenizer: o.Tokenizer = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    remote: o.Remote = False,
+    reading: o.TaskOptions,
+    loading: o.ModelOptions,
     memory: o.Memory = None,
 ) -> None:
     """Write a report that opens offline: again from a saved study, or by measuring a circuit."""
-    given = dict(locals())
-    import circuit_plugin as cp
-
     folder = out or (file if file.is_dir() else file.parent)
     if model is None and task is None:
         if edges or extras:
@@ -103,7 +92,7 @@ def report(
         from ..tasks.encoding import usable_task
         from ..tasks.task import parts_as_recorded
 
-        whole, loaded = o.task_of(given), cp.load(model, **o.model_options(given))
+        whole, loaded = reading.load(task), loading.load(model)
         saved = cp.load_edges(file / "ranking.parquet" if file.is_dir() else file, loaded)
         circuit = cp.Circuit.load(file / "circuit.json") if file.is_dir() and edges is None else edges
         usable = usable_task(whole, loaded.tokenizer, loaded.module.config, saved.graph.positions)
@@ -122,17 +111,11 @@ def export(
         str | None, Option(help="The format, if not the ending's. `mib` makes a submission's folder.")
     ] = None,
     edges: o.Edges = None,
+    curves: Annotated[bool, Option("--curves", help="Draw a study's measurements against size instead.")] = False,
 ) -> None:
-    """Write a circuit for another tool, or as a figure."""
-    import circuit_plugin as cp
-
+    """Write a circuit for another tool, or as a figure. Figures from a run's study.json show each edge's sign."""
     from ..graph.storage import stored_kind
 
     kind = stored_kind(file)
-    if kind == "study":
-        cp.draw(cp.Study.load(file), out)
-    else:
-        out = cp.export(
-            cp.FeatureCircuit.load(file) if kind == "feature-circuit" else cp.load_edges(file), out, to=to, edges=edges
-        )
-    terminal.print(f"Saved {out}", soft_wrap=True)
+    load = cp.Study.load if kind == "study" else cp.FeatureCircuit.load if kind == "feature-circuit" else cp.load_edges
+    terminal.print(f"Saved {cp.export(load(file), out, to=to, edges=edges, curves=curves)}", soft_wrap=True)
