@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-integration lint bench
+.PHONY: install demo test test-lowest test-integration lint bench
 
 install: .venv/installed
 
@@ -14,7 +14,15 @@ demo: install
 	$(BIN)/circuits audit examples/demo.toml
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The same tests on the lowest nnsight, transformers and sae-lens that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv .lowest
+	sed -nE 's/^ *"(nnsight|transformers|sae-lens)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .lowest/pins.txt
+	grep '^torch==' constraints.txt >> .lowest/pins.txt
+	.lowest/bin/pip install --quiet --constraint .lowest/pins.txt --editable ".[dev]"
+	.lowest/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,25 +16,6 @@ NOUNS = [
     *("dog", "cat", "boy", "girl", "car", "house", "book", "tree", "road"),
     *("bird", "teacher", "doctor", "student", "player", "friend", "window", "door", "table"),
 ]
-    "dog",
-    "cat",
-    "boy",
-    "girl",
-    "car",
-    "house",
-    "book",
-    "tree",
-    "road",
-    "bird",
-    "teacher",
-    "doctor",
-    "student",
-    "player",
-    "friend",
-    "window",
-    "door",
-    "table",
-]
 PHRASES = [
     f"{where} the {place}"
     for where in ("near", "behind", "in front of", "at the end of", "on the other side of", "in the middle of", "by")

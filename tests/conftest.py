@@ -16,6 +16,11 @@ os.environ["NDIF_HOST"] = "http://127.0.0.1:9"  # No test can reach the public s
 torch.set_num_threads(1)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
+        pytest.skip("No accelerator.")
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """A folder of checkpoints of the model with a planted circuit."""

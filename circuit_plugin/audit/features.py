@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..features.shift import Shift
     from .partition import Partition
 
-CODE = ("audit/features.py", "engine", "features", "models", "plugin", "tasks")
+CODE = ("audit/features.py", "engine", "evaluation", "features", "graph", "models", "plugin", "tasks")
 FILE_KEYS = ("texts", "annotations", "train", "test", "balanced", "probe")
 TRAINING_KEYS = ("texts", "layers", "kinds", "features", "k", "steps", "sampled_tokens")
 Outcome = tuple[str, Facts, bool]

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from .audit import Audit
     from .partition import Partition
 
-EVERY_PACKAGE = ("audit", "engine", "evaluation", "graph", "methods", "models", "plugin", "tasks")
+EVERY_PACKAGE = ("audit", "engine", "evaluation", "graph", "methods", "models", "plugin", "report", "tasks")
 
 
 class History:

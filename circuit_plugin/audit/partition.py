@@ -27,6 +27,7 @@ from .store import Entry, Facts, digest
 from .weights import Weights
 
 if TYPE_CHECKING:
+    from ..evaluation.result import Result
     from ..tasks.task import Task
     from .audit import Audit, Method
     from .checkpoints import Checkpoint
@@ -61,6 +62,8 @@ class Partition:
         self.audit, self.checkpoint, self.task = audit, checkpoint, task
         self.folder = audit.output / checkpoint.name / task
         self._made: dict[str, Made] = {}
+        self._results: dict[str, Result] = {}
+        """What this process has measured, by the circuit's key, so that a report need not do so again."""
 
     def __repr__(self) -> str:
         return f"Partition({self.checkpoint.name!r}, {self.task!r})"
@@ -132,7 +135,8 @@ class Partition:
         ranking, circuit = self.ranking(method), self.circuit(method)
 
         def measure(path: Path) -> Facts:
-            work = partial(study, circuit=Circuit.load(circuit.entry.path), **self._evaluation_settings(method))
+            own = self._results.get(circuit.entry.key) or Circuit.load(circuit.entry.path)
+            work = partial(study, circuit=own, **self._evaluation_settings(method))
             data = self._run(work, "test", method, Ranking.load(ranking.entry.path)).data
             write_text(path, json.dumps(data))
             return {"sizes": len(data["curve"])}
@@ -157,6 +161,7 @@ class Partition:
                 partial(evaluate, **self._evaluation_settings(method)), "test", method, Circuit.load(circuit.path)
             )
             result.save(path)
+            self._results[circuit.key] = result
             gaps = result.pair_gap
             figures = ("metric_name", "metric", "kl", "faithfulness", "model_metric", "empty_metric")
             facts = {name: getattr(result, name) for name in figures} | {"gap": float(gaps.mean())}

@@ -15,7 +15,7 @@ OVERVIEW = "index.html"
 
 def write_overview(audit: Audit, failures: list[dict[str, str]] | None = None) -> Path:
     """`failures` are partitions that could not be audited. By default, those whose checkpoint is not whole."""
-    from ..report.pages import overview_page
+    from .overview import overview_page
 
     history = audit.history()
     if failures is None:

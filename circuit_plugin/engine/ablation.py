@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch, unscored
-from .record import Run, rebuild, record
+from .record import record
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -60,11 +60,6 @@ def zeros(net: Network, positions: int) -> Means:
     return [torch.zeros(positions, width, dtype=net.dtype, device=net.device) for width in widths]
 
 
-def ablated_run(net: Network, batch: Batch, means: Means | None) -> Run:
-    """The run that `means` stand for or, with None, that of the corrupted prompts."""
-    with torch.no_grad():
-        if means is None:
-            return record(net, batch)
-        positions = batch.position.clamp(max=len(means[0]) - 1)
-        outputs = [torch.as_tensor(mean, device=net.device)[positions] for mean in means]
-        return net.in_trace(lambda: rebuild(net, batch, outputs, real=False))
+def by_rows(means: Means, batch: Batch) -> list[Tensor]:
+    positions = batch.position.clamp(max=len(means[0]) - 1)
+    return [torch.as_tensor(mean, device=positions.device)[positions] for mean in means]

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from .matmul import batched, linear
-from .record import Run, record
+from .record import Run, rebuild, record
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
@@ -68,7 +68,7 @@ class Gradients:
 def attribute(
     net: Network,
     batch: Batch,
-    ablated: Run | None,
+    stored: list[Tensor] | None,
     metric: Metric,
     path: list[float],
     groups: Int[Tensor, "row"],
@@ -77,18 +77,22 @@ def attribute(
     """Scores summed over the batch for each group of live rows, and whether each pair's were finite.
 
     Gradients are averaged over `path`: points on the line from the ablated input (0) to the clean one (1).
-    Without an `ablated` run, the corrupted prompts are run here.
+    Without the senders' `stored` ablated outputs, the corrupted prompts are run here. That list is used up.
     """
     gradients = Gradients(net, batch, len(path))
     vocabulary = batch.vocabulary([metric])
-    # The corrupted run is also the path's start, unless a backward pass over its prefixes costs more.
-    shared = ablated is None and 0 in path and batch.n_rows < 2 * batch.n_live
-    with torch.set_grad_enabled(shared):
-        ablated = ablated or record(net, batch, embedded=_leaf)
-    runs = {0.0: ablated} if shared else {}
-    prefixes, changes = ablated.prefixes(batch), [output.detach() for output in ablated.outputs()]
-    start = changes[0][: batch.n_live]
-    del ablated
+    runs: dict[float, Run] = {}
+    if stored is None:
+        # The corrupted run is also the path's start, unless a backward pass over its prefixes costs more.
+        shared = 0 in path and batch.n_rows < 2 * batch.n_live
+        with torch.set_grad_enabled(shared):
+            runs[0] = record(net, batch, embedded=_leaf)
+        prefixes, changes = runs[0].prefixes(batch), [output.detach() for output in runs[0].outputs()]
+        if not shared:
+            del runs[0]
+    else:
+        prefixes, changes = rebuild(net, batch, [output[batch.n_live :] for output in stored], False).qkv, stored
+    start = changes[0][: batch.n_live].to(net.device, net.dtype)
 
     with torch.set_grad_enabled(1 in path):
         runs[1.0] = record(net, batch, prefixes, embedded=_leaf)

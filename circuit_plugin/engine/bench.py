@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, NotFiniteError
-from .ablation import ablated_run, zeros
+from .ablation import by_rows, zeros
 from .batch import Batch
 from .batching import Batcher, default_budget
-from .record import record
+from .record import rebuild, record
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -82,10 +82,17 @@ class Bench:
             self.advance(len(indices))
             yield indices, result
 
+    def stored(self, batch: Batch) -> list[Tensor] | None:
+        """The senders' ablated outputs, unless they take a run of the model."""
+        if not self.real:
+            return by_rows(self.means, batch)
+        return None if self.cache is None else self.cache.corrupted_outputs(batch)
+
     def ablated(self, batch: Batch) -> Run:
-        if self.cache is not None and self.real:
-            return self.cache.corrupted_run(self.net, batch)
-        return ablated_run(self.net, batch, self.means)
+        with torch.no_grad():
+            if (outputs := self.stored(batch)) is None:
+                return record(self.net, batch)
+            return self.net.in_trace(lambda: rebuild(self.net, batch, outputs, self.real))
 
     def clean_residual(self, batch: Batch, ablated: Run) -> Tensor:
         """The untouched model's final residual at the answer rows."""

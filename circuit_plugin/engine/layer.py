@@ -104,11 +104,15 @@ class Layer:
 
         return self._derived(f"folded {dtype}", fold)
 
-    def writing(self, heads: list[int] | None = None, dtype: torch.dtype | None = None) -> Float[Tensor, "head d_head d_model"]:
+    def writing(
+        self, heads: list[int] | None = None, dtype: torch.dtype | None = None
+    ) -> Float[Tensor, "head d_head d_model"]:
         """The weights that take these heads' recorded outputs to the residual stream."""
         weight = self.out_weight.T.unflatten(0, (self.n_heads, self.d_head))
         chosen = slice(None) if heads is None or len(heads) == self.n_heads else heads
-        return self._derived(f"writing {chosen} {dtype}", lambda: self._into_residual(weight[chosen]).to(dtype=dtype).contiguous())
+        return self._derived(
+            f"writing {chosen} {dtype}", lambda: self._into_residual(weight[chosen]).to(dtype=dtype).contiguous()
+        )
 
     def sending(self, delta: Float[Tensor, "head token d_head"], heads: list[int]) -> tuple[Tensor, Tensor | None]:
         """What these heads' changes add to the residual stream: as the two factors of a product, or else whole."""

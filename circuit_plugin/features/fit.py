@@ -13,6 +13,7 @@ from ..engine.feature_bench import FeatureBench
 from ..engine.places import KINDS, place_of
 from ..engine.sites import read_sites
 from ..errors import InputError
+from ..plugin.budget import heads_width
 from ..tasks.encoding import distinct_prompts
 from ..tasks.task import Task
 from .texts import load_texts, tokenise
@@ -42,9 +43,8 @@ class Fit:
 
 
 def site_width(model: Any, site: str) -> int:
-    text = model.module.config.get_text_config()
-    d_head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    return text.num_attention_heads * d_head if site.startswith("z") else text.hidden_size
+    config = model.module.config
+    return heads_width(config) if site.startswith("z") else config.get_text_config().hidden_size
 
 
 def refuse_absent(model: Any, site: str) -> None:

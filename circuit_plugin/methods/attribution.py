@@ -34,6 +34,13 @@ def refuse_kl(method: str, metric: Metric) -> None:
         )
 
 
+def midpoints(experiment: Experiment, steps: int = 4) -> list[float]:
+    """The middles of the steps from the corrupted input to the clean one or, with no such input, a single point."""
+    if experiment.ablation == "corrupted":
+        return [(step + 0.5) / steps for step in range(steps)]
+    return [0.5 if experiment.metric is KL else 1.0]  # KL has no gradient on the clean run itself.
+
+
 def attribution(experiment: Experiment, metric: Metric, path: list[float], per_pair: bool = False) -> Ranking:
     """Rank edges by their estimated effect. A node's score is the sum over the edges that leave it."""
     graph, count = experiment.graph, len(experiment.examples)
@@ -59,13 +66,11 @@ def _attribute(bench: Bench, state: State, path: list[float], per_pair: bool) ->
     """Work that adds up the finest graph's scores. With `per_pair`, it yields each batch's indices and scores."""
     bench.need_gradients()
     net, n_spans = bench.net, bench.graph.shape[0]
-    stored = not bench.real or bench.cache is not None
 
     def work(batch: Batch) -> Tensor:
         groups = torch.tensor(batch.spans, device=net.device) + per_pair * n_spans * batch.pair[: batch.n_live]
-        ablated = bench.ablated(batch) if stored else None
         n_groups = n_spans * (batch.size if per_pair else 1)
-        scores, finite = attribute(net, batch, ablated, bench.metric, path, groups, n_groups)
+        scores, finite = attribute(net, batch, bench.stored(batch), bench.metric, path, groups, n_groups)
         bench.refuse_non_finite(batch, finite)
         return scores.unflatten(0, (-1, n_spans))
 

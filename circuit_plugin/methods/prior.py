@@ -8,7 +8,7 @@ import numpy as np
 
 from ..graph import Ranking
 from ..tasks.metrics import KL
-from .attribution import attribution
+from .attribution import attribution, midpoints
 
 if TYPE_CHECKING:
     from .job import Job
@@ -21,10 +21,6 @@ def prior(job: Job, pairs: int, steps: int = 4) -> Ranking:
     corrupted prompt there is no path, and the prior is EAP under the task's ablation.
     """
     experiment = job.experiment.sample(pairs, job.seed)
-    if experiment.ablation == "corrupted":
-        metrics, path = [experiment.metric, KL], [(step + 0.5) / steps for step in range(steps)]
-    else:
-        # KL has no gradient on the clean run itself.
-        metrics, path = [experiment.metric], [0.5 if experiment.metric is KL else 1.0]
+    path, metrics = midpoints(experiment, steps), [experiment.metric, *[KL] * (experiment.ablation == "corrupted")]
     parts = [np.abs(attribution(experiment, metric, path).scores) for metric in dict.fromkeys(metrics)]
     return Ranking.by_magnitude(experiment.graph, np.mean([part / (part.sum() or 1) for part in parts], axis=0))

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..engine.ablation import record_prompts
-from ..engine.record import Run, final_residual, rebuild
+from ..engine.record import final_residual
 from ..errors import UnfitCacheError
 from ..files import PathLike, as_path, atomic, make_folder, open_to_seek, refuse_without_room, write_text
 from ..graph.storage import check_format, header, reading
@@ -84,9 +84,8 @@ class Activations:
             if any(_key(prompt) not in self._places for prompt in distinct_prompts([example])):
                 raise UnfitCacheError(f"{self.folder} does not hold row {example['row']}. Record it for this task.")
 
-    def corrupted_run(self, net: Network, batch: Batch) -> Run:
-        with torch.no_grad():
-            return rebuild(net, batch, self._rows(batch, "corrupted", batch.n_rows), real=True)
+    def corrupted_outputs(self, batch: Batch) -> list[Tensor]:
+        return self._rows(batch, "corrupted", batch.n_rows)
 
     def clean_residual(self, net: Network, batch: Batch) -> Tensor:
         return final_residual(net, self._rows(batch, "clean", batch.n_answers))

@@ -8,11 +8,16 @@ if TYPE_CHECKING:
     from ..graph import Graph
 
 
+def heads_width(config: Any) -> int:
+    """The numbers that a layer's heads give for one token, before their projection."""
+    text = config.get_text_config()
+    return text.num_attention_heads * (getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
+
+
 def recorded_width(config: Any) -> int:
     """The numbers that stand for one token's senders: the input, and each layer's heads and MLP."""
     text = config.get_text_config()
-    d_head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    return text.hidden_size + text.num_hidden_layers * (text.num_attention_heads * d_head + text.hidden_size)
+    return text.hidden_size + text.num_hidden_layers * (heads_width(config) + text.hidden_size)
 
 
 def token_bytes(graph: Graph, config: Any, gradients: bool = True, steps: int = 1) -> int:

@@ -81,7 +81,7 @@ class Experiment:
         self.graph = replace(model.graph, granularity=granularity, positions=positions, spans=self.encoded.spans)
         self.identity = model.identity()
         if activations is not None:
-            if not hasattr(activations, "corrupted_run"):
+            if not hasattr(activations, "corrupted_outputs"):
                 raise InputError(f"activations is {activations!r}. Give Activations(folder).")
             if model.remote:
                 raise InputError("A server runs prompts faster than their activations could be sent. Leave them out.")

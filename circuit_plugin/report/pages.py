@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 from functools import cache
-from itertools import groupby, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -18,12 +16,11 @@ from ..features.review import review_rows
 from ..files import PathLike, as_path, write_text
 from ..graph import Circuit
 from ..graph.storage import read_header
-from .charts import against_exact, edge_heat, over_checkpoints, size_curves
+from .charts import against_exact, size_curves
 from .layout import faintest, lay_out_edges, lay_out_features, strengths
 from .words import figure, methods_paragraph, pairs_tested, verdict
 
 if TYPE_CHECKING:
-    from ..audit.finding import Finding
     from ..features.circuit import FeatureCircuit
     from .study import Study
 
@@ -42,7 +39,7 @@ def _templates() -> Environment:
     return templates
 
 
-def _render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
 
 
@@ -72,7 +69,7 @@ def circuit_page(measured: Study) -> str:
         exact["correlation"] = float(np.corrcoef(estimates, patched)[0, 1]) if spread else None
     size = f"a circuit of {result['edges']:,} of {len(graph):,} edges ({result['nodes']:,} nodes"
     size += f"; granularity {graph.granularity}" + f", positions by {graph.positions}" * bool(graph.positions) + ")"
-    return _render(
+    return render(
         "circuit.html",
         study=study,
         result=result,
@@ -109,7 +106,7 @@ def feature_page(circuit: FeatureCircuit, result: dict[str, Any]) -> str:
     }
     size = f"the {counted(result['nodes'], 'strongest node')} ({counted(result['error_nodes'], 'error term')}) "
     size += f"of the SAEs at {', '.join(result['fit'])}, and not their edges,"
-    return _render(
+    return render(
         "features.html",
         result=result,
         view=view,
@@ -122,32 +119,7 @@ def feature_page(circuit: FeatureCircuit, result: dict[str, Any]) -> str:
 
 def review_page(rows: list[dict[str, str]]) -> str:
     """`rows` are those of SHIFT's review file. The page gives that file back with the decisions in it."""
-    return _render("review.html", rows=rows)
-
-
-def overview_page(title: str, findings: list[Finding], failures: list[dict[str, str]]) -> str:
-    sections = []
-    for (task, method), group in groupby(
-        sorted(findings, key=lambda x: (x.task, x.method)), lambda x: (x.task, x.method)
-    ):
-        series, rows = list(group), []
-        for before, finding in pairwise([None, *series]):
-            assert finding is not None
-            old, new = (set(each.edges) if each and each.learned else set() for each in (before, finding))
-            rows.append(
-                {
-                    "finding": finding,
-                    "link": finding.state == "current" and quote(f"./{finding.checkpoint}/{task}/{method}/report.html"),
-                    "gained": [edge for edge in finding.edges if edge in new and edge not in old] if before else [],
-                    "lost": [edge for edge in before.edges if edge in old and edge not in new] if before else [],
-                }
-            )
-        sections.append(
-            {"task": task, "method": method, "rows": rows, "lines": over_checkpoints(series), "heat": edge_heat(series)}
-        )
-    failed = list(dict.fromkeys(each.checkpoint for each in findings if each.failed and each.state != "gone"))
-    count = len({each.checkpoint for each in findings if each.state != "gone"})
-    return _render("overview.html", title=title, sections=sections, failed=failed, count=count, failures=failures)
+    return render("review.html", rows=rows)
 
 
 def _size_line(point: dict[str, Any], unit: str) -> str:

@@ -85,7 +85,7 @@ def study(
     test: Task,
     edges: Ranking | Circuit,
     *,
-    circuit: Circuit | int | None = None,
+    circuit: Circuit | Result | int | None = None,
     extras: Iterable[str] = (),
     train: Task | None = None,
     unrelated: Any = None,
@@ -96,13 +96,16 @@ def study(
     Args:
         edges: A ranking, or a circuit.
         circuit: The circuit to lead with, or its number of edges. The default is the ranking's own.
+            Its result on `test`, if you have one, saves measuring it again.
         extras: The costly parts: "minimality", "stability" (which needs `train`), "exact" and "mib".
         settings: As for `evaluate`.
     """
     from ..evaluation.controls import random_circuit
     from ..evaluation.evaluate import experiment_for, measure, with_unrelated
+    from ..evaluation.result import Result
 
     extras = [choose("extra", name, EXTRAS) for name in ([extras] if isinstance(extras, str) else extras)]
+    result, circuit = (circuit, circuit.circuit) if isinstance(circuit, Result) else (None, circuit)
     chosen = circuit if isinstance(circuit, Circuit) else as_circuit(edges, circuit)
     if "stability" in extras and (train is None or "method" not in edges.provenance):
         raise InputError("stability runs the method again. Give a ranking that `discover` made, and its `train` pairs.")
@@ -116,10 +119,13 @@ def study(
     controls = [chosen.complement(), *(random_circuit(chosen, seed) for seed in range(RANDOM_CIRCUITS))]
 
     with experiment_for(model, test, [chosen], settings, chosen.graph.granularity) as experiment:
+        if result is not None and result.provenance != experiment.provenance():
+            raise InputError("That result is of another model, other pairs or other settings. Give its circuit.")
         few = len(experiment.examples) <= CURVE_PAIRS
         sample = experiment if few else experiment.sample(CURVE_PAIRS, 0)
-        knocked_out, *rest = measure(sample, [*controls, *others.values(), *[chosen] * few])
-        result = with_unrelated(experiment, [rest.pop()] if few else measure(experiment, [chosen]), unrelated)[0]
+        knocked_out, *rest = measure(sample, [*controls, *others.values(), *[chosen] * (few and result is None)])
+        result = result or (rest.pop() if few else measure(experiment, [chosen])[0])
+        result = with_unrelated(experiment, [result], unrelated)[0] if unrelated else result
         curve = sorted([*rest[RANDOM_CIRCUITS:], result], key=lambda each: len(each.circuit))
         drawn = [each.circuit for each in curve if len(each.circuit) <= MOST_EDGES]
         listed = _listed(drawn or [chosen.top(MOST_EDGES)], edges)
@@ -162,18 +168,13 @@ def _scores(edges: Ranking | Circuit) -> np.ndarray:
 
 def _effects(experiment: Experiment, edges: Ranking | Circuit, listed: Circuit) -> np.ndarray | None:
     """Signed attributions: the scores if they are such, or else new ones."""
-    from ..methods.attribution import attribution
-    from ..tasks.metrics import KL
+    from ..methods.attribution import attribution, midpoints
 
     if has_signed_scores(edges.provenance) and edges.scores is not None:
         return _scores(edges)[listed.indices]
     if not experiment.model.gradients:
         return None
-    path = (
-        [0.125, 0.375, 0.625, 0.875]
-        if experiment.ablation == "corrupted"
-        else [0.5 if experiment.metric is KL else 1.0]
-    )
+    path = midpoints(experiment)
     return attribution(experiment.sample(EFFECT_PAIRS, 0), experiment.metric, path).scores[listed.indices]
 
 

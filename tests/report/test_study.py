@@ -175,3 +175,14 @@ def test_the_stability_of_a_methods_own_circuit_counts_its_own_choices(monkeypat
     monkeypatch.setattr("circuit_plugin.methods.resample.repeat", lambda *_: again)
     edges = cp.study(model, task, ranking, extras=["stability"], train=task).data["edges"]
     assert edges["stability"][:4] == [0.5] * 4
+
+
+@pytest.mark.parametrize("curve_pairs", [8, 128])
+def test_a_study_can_start_from_a_result_on_the_same_pairs(curve_pairs, monkeypatch):
+    monkeypatch.setattr("circuit_plugin.report.study.CURVE_PAIRS", curve_pairs)
+    model, (train, test) = planted.model(0), planted.task(40, 0).split()
+    ranking = cp.discover(model, train, "eap")
+    result = cp.evaluate(model, test, ranking.top(8))
+    assert cp.study(model, test, ranking, circuit=result).data == cp.study(model, test, ranking, circuit=8).data
+    with pytest.raises(cp.InputError, match="other pairs"):
+        cp.study(model, train, ranking, circuit=result)
