@@ -13,7 +13,7 @@ import torch
 import xxhash
 from accelerate.utils import align_module_device, has_offloaded_params
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import find_adapter_config_file, is_peft_available, logging
+from transformers.utils import find_adapter_config_file, has_file, is_peft_available, logging
 
 from ..errors import InputError, choose, listing
 
@@ -42,10 +42,12 @@ def loading(what: str, name: str) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _adapter_base(name: str, revision: str | None) -> str | None:
-    """The model that a PEFT adapter was trained on, or None if `name` is a whole model."""
-    path = find_adapter_config_file(name, revision=revision)
-    return path and json.loads(Path(path).read_bytes())["base_model_name_or_path"]
+def _adapter_base(name: str, revision: str | None) -> tuple[str, str | None] | None:
+    """The model that a PEFT adapter was trained on, and its revision. None if `name` is a whole model."""
+    if (path := find_adapter_config_file(name, revision=revision)) is None:
+        return None
+    config = json.loads(Path(path).read_bytes())
+    return (base, config.get("revision")) if (base := config["base_model_name_or_path"]) else None
 
 
 def refuse_adapter(name: str, revision: str | None) -> None:
@@ -55,26 +57,20 @@ def refuse_adapter(name: str, revision: str | None) -> None:
 
 def load_config(name: str, revision: str | None = None) -> Any:
     with loading("model", name):
-        base = _adapter_base(name, revision)
-        return AutoConfig.from_pretrained(base or name, revision=None if base else revision, trust_remote_code=False)
+        name, revision = _adapter_base(name, revision) or (name, revision)
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     with loading("tokenizer of", name):
         base = _adapter_base(name, revision)
-        if base and not _has_file(name, "tokenizer_config.json", revision):
-            name, revision = base, None
+        if base and not has_file(name, "tokenizer_config.json", revision=revision):
+            name, revision = base
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     # Given a folder with no tokenizer files, transformers builds one that has only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{name} holds no tokenizer. Save one there, or name one with tokenizer= (--tokenizer).")
     return tokenizer
-
-
-def _has_file(name: str, file: str, revision: str | None) -> bool:
-    from transformers.utils import has_file
-
-    return has_file(name, file, revision=revision)
 
 
 def has_weights(name: str) -> bool:
@@ -113,9 +109,10 @@ def load_weights(name: str, revision: str | None, device: Any, dtype: Any, vocab
     device_map, dtype = placement(device, dtype)
     with loading("model", name):
         base = _adapter_base(name, revision)
+        whole, whole_revision = base or (name, revision)
         model, report = AutoModelForCausalLM.from_pretrained(
-            base or name,
-            revision=None if base else revision,
+            whole,
+            revision=whole_revision,
             dtype=dtype,
             device_map=device_map,
             use_safetensors=True,
@@ -133,7 +130,7 @@ def load_weights(name: str, revision: str | None, device: Any, dtype: Any, vocab
 def _with_adapter(model: Any, name: str, revision: str | None, vocab_size: int) -> Any:
     if not is_peft_available():
         raise InputError(f"{name} is a PEFT adapter. Install peft to load it.")
-    if not _has_file(name, "adapter_model.safetensors", revision):
+    if not has_file(name, "adapter_model.safetensors", revision=revision):
         raise InputError(f"{name} has no adapter_model.safetensors. Save the adapter in that format.")
     from peft import PeftModel, load_peft_weights
 

@@ -4,6 +4,7 @@ import copy
 import gc
 from dataclasses import replace
 
+import huggingface_hub
 import nnsight
 import peft
 import pytest
@@ -66,6 +67,37 @@ def test_an_unmerged_adapter_with_added_tokens_equals_the_merged_model(tmp_path)
         assert_allclose(cp.discover(model, task, "eap").scores, cp.discover(merged, task, "eap").scores, atol=2e-5)
         assert cp.evaluate(model, task, circuit).kl == pytest.approx(cp.evaluate(merged, task, circuit).kl, abs=1e-5)
     assert abs(scores(merged) - scores(tiny.model("llama"))).max() > 0.01
+
+
+@pytest.fixture
+def revisions(tmp_path, monkeypatch):
+    """team/model as if it had been downloaded, with other weights on each of two branches."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    repository, modules = tmp_path / "models--team--model", {}
+    (repository / "refs").mkdir(parents=True)
+    for seed, branch in enumerate(["main", "step1000"]):
+        commit, modules[branch] = str(seed) * 40, tiny.module("llama", seed=seed)
+        (repository / "refs" / branch).write_text(commit)
+        for part in (modules[branch], tiny.tokenizer()):
+            part.save_pretrained(repository / "snapshots" / commit)
+    return modules
+
+
+def test_each_revision_has_its_own_weights_and_its_own_key_in_an_audit(revisions, tmp_path):
+    (tmp_path / "audit.toml").write_text('checkpoints = ["team/model@main", "team/model@step1000"]\ntasks = ["ioi"]')
+    audited = [partition.weights for partition in cp.Audit.read(tmp_path / "audit.toml").partitions()]
+    assert audited[0].key != audited[1].key
+    for weights, (branch, module) in zip(audited, revisions.items(), strict=True):
+        for model in (cp.load("team/model", revision=branch), weights.model()):
+            assert torch.equal(model.module.lm_head.weight.cpu(), module.lm_head.weight)
+
+
+def test_an_adapter_is_put_on_the_revision_that_it_names(revisions, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained("team/model", revision="step1000")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"]), revision="step1000")
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    assert torch.equal(cp.load(tmp_path / "adapter").module.lm_head.weight.cpu(), revisions["step1000"].lm_head.weight)
 
 
 def test_the_digest_tells_adapters_and_configs_apart():
