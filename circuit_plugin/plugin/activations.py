@@ -120,9 +120,9 @@ def record_activations(model: Model, task: Task, folder: PathLike, **settings: A
     provenance = experiment.provenance()
     experiment = Experiment.of_prompts(model, prompts, batch_size=experiment.batch_size, memory=experiment.memory)
 
-    def write(piece: tuple[list[int], np.ndarray, list[np.ndarray], list[str]]) -> None:
-        indices, rows, arrays, dtypes = piece
-        columns.update(zip(names, dtypes, strict=True))
+    def write(piece: tuple[list[int], np.ndarray, list[np.ndarray], str]) -> None:
+        indices, rows, arrays, dtype = piece
+        columns.update(dict.fromkeys(names, dtype))
         cells = (
             (prompts[index], [array[mine[: len(prompts[index])]] for array in arrays])
             for index, mine in zip(indices, rows, strict=True)
@@ -147,14 +147,15 @@ def record_activations(model: Model, task: Task, folder: PathLike, **settings: A
 
 
 def _record(bench: Bench, state: State) -> Iterator[Any]:
-    """Work that yields a batch's indices, the rows of each prompt, each sender's rows as bytes, and their types."""
+    """Work that yields a batch's indices, the rows of each prompt, each sender's rows as bytes, and their type."""
     for indices, (batch, outputs) in bench.map(
         state, lambda some: record_prompts(bench.net, [x["clean"] for x in some])
     ):
         bench.advance(len(indices))
-        arrays = [output.cpu().view(torch.uint8).numpy() for output in outputs]
-        dtypes = [str(output.dtype).removeprefix("torch.") for output in outputs]
-        yield indices, batch.spread(torch.arange(batch.n_rows)).numpy(), arrays, dtypes
+        # The engine widens some outputs for its sums. The type that the model computed them in holds them exactly.
+        dtype = bench.net.layers[0].dtype
+        arrays = [output.to("cpu", dtype).view(torch.uint8).numpy() for output in outputs]
+        yield indices, batch.spread(torch.arange(batch.n_rows)).numpy(), arrays, str(dtype).removeprefix("torch.")
 
 
 def _write_shard(

@@ -89,6 +89,29 @@ def test_the_cache_stands_in_for_the_models_runs(tmp_path, family, monkeypatch):
     assert_allclose([found.pair_kl, found.pair_model_metric], [expected.pair_kl, expected.pair_model_metric], atol=1e-5)
 
 
+@pytest.mark.parametrize("first_difference", ["first token", "last token"])
+def test_the_cache_serves_prompts_with_no_prefix_or_little_else(tmp_path, first_difference):
+    shape = "{1}{0}" if first_difference == "first token" else "{0}{1}"
+    rows = [
+        {**row, "clean": shape.format(row["clean"], " Mary"), "corrupted": shape.format(row["clean"], " Tom")}
+        for row in tiny.rows(4)
+    ]
+    model, task = tiny.model("gemma2"), cp.load_task(rows, bos=False)
+    cache = cp.record_activations(model, task, tmp_path)
+    found, expected = (cp.discover(model, task, "eap-ig", per_pair=True, activations=x) for x in (cache, None))
+    assert_allclose(found.pair_scores, expected.pair_scores, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite"])
+def test_a_cache_in_bfloat16_is_exact_and_no_larger_than_foretold(tmp_path, family):
+    model, task = tiny.model(family, torch.bfloat16), tiny.task(1)
+    cache = cp.record_activations(model, task, tmp_path)
+    (shard,) = tmp_path.glob("*.parquet")
+    cells = [cell for row in pq.read_table(shard).drop("tokens").to_pylist() for cell in row.values()]
+    assert sum(map(len, cells)) == cp.check(model, task).cost.cache_bytes
+    assert_allclose(*(cp.discover(model, task, "eap", activations=x).scores for x in (cache, None)), atol=1e-6)
+
+
 def test_the_cache_is_plain_parquet(tmp_path):
     model = tiny.model()
     cp.record_activations(model, tiny.task(2), tmp_path)
