@@ -39,16 +39,18 @@ def estimate(module: Any, graph: Graph, lengths: list[int], paired: bool, device
     """`module` may be on the meta device. `itemsize` is the bytes of one weight."""
     config, tokens = module.config, sum(lengths)
     weights = module.num_parameters() * itemsize
-    packed = weights if device.type == "cpu" and itemsize == 4 and weights <= MAX_PACKED_BYTES else 0
     per_token = token_bytes(graph, config)
     cache = tokens * (1 + paired) * recorded_width(config) * itemsize
     if device.type == "meta":  # A server's speed and room are its own.
         return Cost(len(graph.nodes), len(graph), tokens, weights, weights, cache, {}, "a server")
     batch = max(max(lengths, default=0) * per_token, min(tokens * per_token, default_budget(device, per_token)))
     embeddings = {module.get_input_embeddings().weight, module.get_output_embeddings().weight}
-    per_pass = 2 * (module.num_parameters() - sum(weight.numel() for weight in embeddings)) / _rate(device, itemsize)
+    in_blocks = module.num_parameters() - sum(weight.numel() for weight in embeddings)
+    per_pass = 2 * in_blocks / _rate(device, itemsize)
     seconds = {name: passes * tokens * per_pass for name, passes in PASSES.items()}
     seconds["learned"] = LEARNED_PASSES_PER_PAIR_LENGTH * tokens / max(1, len(lengths)) * per_pass
+    # One packed copy for the forward pass, and one for the backward pass.
+    packed = 2 * in_blocks * itemsize if device.type == "cpu" and weights <= MAX_PACKED_BYTES else 0
     memory = int(weights + packed + batch + 16 * len(graph))
     return Cost(len(graph.nodes), len(graph), tokens, weights, memory, cache, seconds, str(device))
 
