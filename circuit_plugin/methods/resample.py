@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError, whole_number
 from ..plugin.experiment import check_inputs
-from ..tasks.metrics import METRICS
+from ..tasks.metrics import METRICS, find_metric
 from .catalogue import DEFAULT_METHOD
 from .discover import discover
 
@@ -38,6 +38,8 @@ def repeat(model: Model, task: Task, found: Ranking | Circuit, repeats: int, **s
         raise InputError(f"The method was given {opaque[0]}=, which is not recorded whole. Call `resample` yourself.")
     if made["metric"] in METRICS:
         settings["metric"] = made["metric"]
+    elif made["metric"] != find_metric(task.metric).name:
+        raise InputError(f"The method was given the metric {made['metric']}. Make that the training task's metric.")
     settings |= {"ablation": made["ablation"], "granularity": graph.granularity, "positions": graph.positions}
     return resample(
         model,

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import spearmanr
 
 import circuit_plugin as cp
 from circuit_plugin.methods.catalogue import METHODS, SIZED, method_options
+from circuit_plugin.methods.resample import repeat
 
 import planted
 import tiny
@@ -48,6 +51,17 @@ def test_resampling_moves_the_scores_and_keeps_a_real_circuit():
     assert len({ranking["a1.h2->logits"] for ranking in rankings}) == 3
     assert all(set(ranking.top(4).edges) == planted.EDGES for ranking in rankings)
     assert np.array_equal(cp.resample(model, task, "eap", repeats=1)[0].scores, rankings[0].scores)
+
+
+def test_a_method_is_not_repeated_under_another_metric():
+    def answers_logit(logits, target):
+        return (logits * target.answer).sum(-1)
+
+    model, task = planted.model(0), planted.task(4, 0)
+    ranking = cp.discover(model, task, "eap", metric=answers_logit)
+    with pytest.raises(cp.InputError, match="was given the metric answers_logit"):
+        repeat(model, task, ranking, 1)
+    assert repeat(model, replace(task, metric=answers_logit), ranking, 1)[0].provenance["metric"] == "answers_logit"
 
 
 def test_the_methods_that_aim_at_a_size_are_listed():
