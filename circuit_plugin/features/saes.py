@@ -105,6 +105,8 @@ def _from_folder(folder: Path) -> Iterator[Any]:
                 activation = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
                 choose("activation function", activation, ("relu", "topk"))
                 sae = SAE.load_from_disk(local, dtype="float32")
+                if activation == "topk" and not hasattr(sae.cfg, "k"):
+                    raise InputError("it is a top-k SAE with no k. Add that to `activation_fn_kwargs` in cfg.json.")
             except Exception as error:  # sae-lens, safetensors and torch share no exception class.
                 raise InputError(f"Cannot load the SAE in {each}: {error}") from error
         yield sae

@@ -9,7 +9,6 @@ from torch.testing import assert_close
 import circuit_plugin as cp
 from circuit_plugin.features.names import Node, site_of_hook
 
-import planted
 import saes
 import tiny
 
@@ -49,10 +48,12 @@ def test_features_equal_sae_lenss_and_logits_equal_the_models(architecture, sett
     assert_close(features.logits(TEXT), logits, atol=1e-4, rtol=0)
 
 
-def test_a_top_k_sae_that_rescales_by_its_decoder_and_one_with_a_folded_scale():
-    model, sae = tiny.model(), saes.random_sae("m1", rescale_acts_by_decoder_norm=True, k=4)
+@pytest.mark.parametrize("settings", [{"rescale_acts_by_decoder_norm": True}, {"apply_b_dec_to_input": False}])
+def test_a_top_k_sae_with_a_folded_scale(settings, tmp_path):
+    model, sae = tiny.model(), saes.random_sae("m1", k=4, **settings)
     sae.fold_activation_norm_scaling_factor(7.0)
-    features, (_, values) = attach(model, sae), saes.run(model, TEXT, ["m1"])
+    sae.save_model(tmp_path)
+    features, (_, values) = attach(model, tmp_path), saes.run(model, TEXT, ["m1"])
     found = features.activations(TEXT)["m1"]
     assert_close(found, sae.encode(values["m1"]), atol=1e-4, rtol=1e-4)
     strongest = int(found[1:].sum(0).argmax())
@@ -136,12 +137,22 @@ def test_what_cannot_be_attached_is_named(make, message):
         attach(tiny.model(), make())
 
 
-def test_an_unknown_activation_is_not_taken_for_a_relu(tmp_path):
-    saes.random_sae("m0", 80, "standard").save_model(tmp_path)
-    config = json.loads((tmp_path / "cfg.json").read_text())
-    (tmp_path / "cfg.json").write_text(json.dumps(config | {"activation_fn_str": "tanh-relu"}))
-    with pytest.raises(cp.InputError, match="Unknown activation function"):
-        attach(planted.model(0), tmp_path)
+def test_sae_lenss_older_format_keeps_its_activation_and_its_centring(tmp_path):
+    centring = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
+    model, sae = tiny.model(), saes.random_sae("r0", k=4)
+    sae.save_model(tmp_path)
+
+    def older(activation, **arguments):
+        config = {"d_in": 24, "d_sae": 32, "hook_point": "blocks.0.hook_resid_post", **centring}
+        config |= {"activation_fn_str": activation, "activation_fn_kwargs": arguments}
+        (tmp_path / "cfg.json").write_text(json.dumps(config))
+        return attach(model, tmp_path)
+
+    x = saes.run(model, TEXT, ["r0"])[1]["r0"]
+    assert_close(older("topk", k=4).activations(TEXT)["r0"], sae.encode(x - x.mean(1, True)), atol=1e-4, rtol=1e-4)
+    for activation, message in [("tanh-relu", "Unknown activation function"), ("topk", "with no k")]:
+        with pytest.raises(cp.InputError, match=message):
+            older(activation)
 
 
 def test_names():

@@ -50,6 +50,7 @@ def test_the_commands_equal_the_audit(circuits):
     assert code == 0 and "without its error nodes" in out and "explained variance" in out
     expected = json.loads(Path("run/evaluation.json").read_text())
     assert expected["faithfulness_without_errors"] > 0.7 and "nodes only" in expected["tested"]
+    assert "These figures test the nodes alone" in Path("run/report.html").read_text()
     code, out, _ = circuits(f"features behaviours {on} --saes saes --texts texts.txt --clusters 8 --nodes 3 --out run")
     assert code == 0 and out.count("Behaviour(") == 8
 
