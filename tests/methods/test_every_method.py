@@ -12,6 +12,7 @@ from circuit_plugin.engine.batch import Batch
 from circuit_plugin.methods import edge_pruning, training
 from circuit_plugin.methods.catalogue import METHODS, aimed_at
 from circuit_plugin.plugin import resume
+from circuit_plugin.tasks.metrics import Metric
 
 import planted
 import slow
@@ -119,6 +120,22 @@ def test_edge_pruning_starts_as_the_model_and_ends_at_the_size_asked_for():
     assert size - 2 <= len(ranking.circuit) <= size
     assert ranking.provenance["sparsity"] == 1 - len(ranking.circuit) / len(ranking)
     assert cp.evaluate(model, task, ranking.circuit).kl < cp.evaluate(model, task, cp.Circuit.empty(model)).kl
+
+
+def test_edge_pruning_refuses_an_empty_circuit():
+    model, task = planted.model(0), planted.task(8, 0)
+    with pytest.raises(InputError, match="No circuit of 1 edges reaches the logits"):
+        cp.discover(model, task, "edge-pruning", edges=1, steps=150, start=cp.discover(model, task, "eap"))
+
+
+@pytest.mark.parametrize("method", QUICK)
+def test_a_gradient_that_is_not_finite_stops_the_training(method, monkeypatch):
+    def finite_with_no_gradient(logits, target):
+        return (logits - logits.detach()).sqrt().sum(-1)
+
+    monkeypatch.setattr(training, "KL", Metric(finite_with_no_gradient))
+    with pytest.raises(InputError, match="gradient is not finite at step"):
+        cp.discover(tiny.model(), tiny.task(4), method, **QUICK[method])
 
 
 def test_a_stream_of_pairs_is_not_kept_past_its_budget(monkeypatch):
