@@ -40,24 +40,21 @@ def signature(folder: Path) -> tuple[str, float]:
 
 
 def digests(folder: Path) -> dict[str, str]:
-    found = {}
-    for name, path in _files(folder).items():
-        with path.open("rb") as file:
-            found[name] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
-    return found
+    return {name: _file_digest(path) for name, path in _files(folder).items()}
 
 
 def tree_digest(path: Path) -> str:
     """Of the contents of a file, or of all the files under a folder."""
-    found = {}
-    for file in _tree(path):
-        with file.open("rb") as source:
-            found[str(file.relative_to(path))] = hashlib.file_digest(source, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
-    return digest(found)
+    return digest({str(file.relative_to(path)): _file_digest(file) for file in _tree(path)})
 
 
 def tree_signature(path: Path) -> str:
     return digest([(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in _tree(path)])
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def _tree(path: Path) -> list[Path]:

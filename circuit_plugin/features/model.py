@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from ..errors import InputError
 from ..plugin.budget import token_bytes
-from ..plugin.experiment import Experiment, check_inputs
+from ..plugin.experiment import Experiment, check_model
 from .attribution import connect, rank
 from .evaluation import evaluate
 from .fit import Fit, check_sites, measure_fit, refuse_misfits
@@ -57,7 +56,6 @@ class FeatureModel:
         """On a task, or on prompts that are already tokens."""
         if isinstance(task, list):
             return Experiment.of_prompts(self.model, task, **settings)
-        check_inputs(self.model, task)  # type: ignore[arg-type]
         return Experiment(self.model, task, **settings)  # type: ignore[arg-type]
 
     def run(
@@ -104,8 +102,7 @@ def attach_saes(
         ids: Take only these SAEs of a release.
         check: Refuse an SAE that plainly belongs to another site or model.
     """
-    if not hasattr(type(model), "engine"):
-        raise InputError(f"The model is a {type(model).__name__}. Pass it to `load` first.")
+    check_model(model)
     features = FeatureModel(model, load_saes(source, layers, ids))
     check_sites(features)
     features.fit.update(measure_fit(features, prompts))

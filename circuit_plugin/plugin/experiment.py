@@ -36,9 +36,14 @@ DECIDING = ("examples", "metric", "graph", "ablation", "means")
 """The parts of a setup that decide a result."""
 
 
-def check_inputs(model: Model | None, task: Task) -> None:
-    if model is not None and not hasattr(type(model), "engine"):
+def check_model(model: Model) -> None:
+    if not hasattr(type(model), "engine"):
         raise InputError(f"The model is a {type(model).__name__}. Pass it to `load` first.")
+
+
+def check_inputs(model: Model | None, task: Task) -> None:
+    if model is not None:
+        check_model(model)
     if not isinstance(task, Task):
         raise InputError(f"The task is a {type(task).__name__}. Pass it to `load_task` first.")
 
