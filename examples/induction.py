@@ -49,7 +49,7 @@ def train(folder, steps):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % (steps // CHECKPOINTS) == 0:
+        if step % max(1, steps // CHECKPOINTS) == 0:
             print(f"step {step}: loss {loss.item():.2f}", flush=True)
             model.save_pretrained(folder / f"step-{step}")
             tokenizer.save_pretrained(folder / f"step-{step}")

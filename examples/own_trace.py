@@ -1,0 +1,37 @@
+"""Use a circuit in your own nnsight trace: run it alone, knock it out, and silence its strongest head.
+
+python examples/own_trace.py MODEL [TASK]
+"""
+
+import sys
+
+import circuit_plugin as cp
+
+
+def main(name, source="ioi"):
+    model = cp.load(name)
+    train, test = cp.load_task(source).split()
+    circuit = cp.discover(model, train[:32], "eap-ig").top(1000)
+    head = next(sender for edge in circuit.edges if ".h" in (sender := edge.split("->")[0]))
+    baseline = model.baseline(test[:4])
+
+    with model.trace(baseline.clean):
+        whole = model.output.logits[:, -1].save()
+    with model.trace(baseline.clean):
+        model.apply_circuit(circuit, baseline)
+        alone = model.output.logits[:, -1].save()
+    with model.trace(baseline.clean):
+        model.knock_out(circuit, baseline)
+        without = model.output.logits[:, -1].save()
+    with model.trace(baseline.clean):
+        model.node(head).output = 0
+        silenced = model.output.logits[:, -1].save()
+
+    runs = {"the model": whole, "the circuit": alone, "without the circuit": without, f"without {head}": silenced}
+    print("The likeliest next token of four prompts")
+    for label, logits in runs.items():
+        print(f"{label:<20}", [model.tokenizer.decode(token) for token in logits.argmax(-1)])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
