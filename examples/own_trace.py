@@ -28,9 +28,10 @@ def main(name, source="ioi"):
         silenced = model.output.logits[:, -1].save()
 
     runs = {"the model": whole, "the circuit": alone, "without the circuit": without, f"without {head}": silenced}
-    print("The likeliest next token of four prompts")
+    likeliest = whole.argmax(-1, keepdim=True)
+    print("The probability of the model's own next tokens:", model.tokenizer.batch_decode(likeliest))
     for label, logits in runs.items():
-        print(f"{label:<20}", [model.tokenizer.decode(token) for token in logits.argmax(-1)])
+        print(f"{label:<20}", *(f"{share:.2f}" for share in logits.softmax(-1).gather(1, likeliest).flatten().tolist()))
 
 
 if __name__ == "__main__":
