@@ -9,11 +9,12 @@ import sys
 from pathlib import Path
 
 import huggingface_hub.constants
-import manual
 import pytest
 
 import circuit_plugin as cp
 from pipelines.cli import main
+
+import manual
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

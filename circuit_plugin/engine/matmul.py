@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 MAX_PACKED_BYTES = 2**30
 """The weights of a model up to this size are copied into oneDNN's own layout, which is faster still."""
+WIDENED_ROWS = 4096
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -97,6 +98,20 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return linear(gradient, ctx.frozen.pack(ctx.weight.T)), None, None, None
+
+
+class Widened(torch.autograd.Function):
+    """`x @ weight.T` in the type of `x`, for a frozen weight of a narrower type, which is never widened whole."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.parts = weight.split(WIDENED_ROWS)
+        return torch.cat([linear(x, part.to(x.dtype)) for part in ctx.parts], -1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, None]:
+        pairs = zip(gradient.split(WIDENED_ROWS, -1), ctx.parts, strict=True)
+        return sum(linear(some.contiguous(), part.to(some.dtype).T) for some, part in pairs), None
 
 
 def _ordinary(weight: Tensor) -> bool:

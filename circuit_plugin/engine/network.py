@@ -14,7 +14,7 @@ from transformers.activations import NewGELUActivation
 
 from .called import CalledLayer
 from .layer import Layer
-from .matmul import Frozen, has_bfloat16
+from .matmul import Frozen, Widened, has_bfloat16
 from .probes import passes_gradients, stored_weights, wide
 
 if TYPE_CHECKING:
@@ -141,10 +141,13 @@ class Network:
             return logits if tokens is None else logits[:, tokens.to(logits.device)]
         weight, bias = stored
         if tokens is not None:
-            # Sixteen-bit logits are too coarse for one edge's effect, and a few rows are cheap to widen.
             rows = tokens.to(weight.device)
-            weight, bias = weight[rows].to(self.dtype), None if bias is None else bias[rows].to(self.dtype)
-        return self.unpacked.linear(x.to(weight), weight, bias)
+            weight, bias = weight[rows], None if bias is None else bias[rows]
+        if weight.dtype == self.dtype:
+            return self.unpacked.linear(x.to(weight), weight, bias)
+        # Sixteen-bit logits are too coarse. Pythia's share an offset so large that bfloat16 has them in steps of 8.
+        logits = Widened.apply(x.to(weight.device, self.dtype), weight)
+        return logits if bias is None else logits + bias
 
     def _capped(self, logits: Tensor) -> Tensor:
         """Pass logits through whatever the model does after its unembedding, such as a soft cap."""

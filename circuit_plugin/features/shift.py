@@ -43,6 +43,8 @@ class Selection:
     chosen: str
     reviewed: frozenset[str] | None = None
     """In a review, the features that have a decision."""
+    texts: frozenset[str] = frozenset()
+    """Those that the choice was fitted on, which may not be tested on."""
 
 
 class Shift:
@@ -110,7 +112,8 @@ class Shift:
         ranking = self._rank(self._fit(texts.texts, texts.spurious), texts.texts, texts.spurious)
         spurious, intended = self._associations(texts, [texts.spurious, texts.labels])
         selective = [name for name in _features(ranking) if spurious.get(name, 0) > SELECTIVITY * intended.get(name, 0)]
-        return Selection(tuple(selective[: whole_number("count", count)]), "automatically, from spurious labels")
+        chosen = tuple(selective[: whole_number("count", count)])
+        return Selection(chosen, "automatically, from spurious labels", texts=frozenset(texts.texts))
 
     def apply(
         self, remove: PathLike | Selection | Iterable[str], test: Any, *, retrain: bool = True, balanced: Any = None
@@ -125,9 +128,10 @@ class Shift:
         selection, test = self._selection(remove), load_labelled(test).spelt_as(self.train)
         balanced = None if balanced is None else load_labelled(balanced).spelt_as(self.train, test).balanced(self.seed)
         self.probe.plan(self.features, test.labels)
-        if shared := set(test.texts) & {*self.train.texts, *(balanced.texts if balanced else ())}:
+        if shared := set(test.texts) & {*self.train.texts, *selection.texts, *(balanced.texts if balanced else ())}:
             raise InputError(
-                f"{len(shared):,} test texts are also trained on, such as {min(shared)[:60]!r}. Remove them."
+                f"{len(shared):,} test texts are also used to train or choose, such as {min(shared)[:60]!r}. "
+                "Remove them."
             )
         # The control takes as many features, from those that are active on the training texts.
         active = sorted(_features(self.ranking))

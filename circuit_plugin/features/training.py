@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 PASSAGE_TOKENS, SAMPLED_TOKENS, SAMPLES_AT_ONCE = 128, 32, 128
 TOKENS_PER_STEP, LEARNING_RATE = 512, 3e-3
+CACHE_NAMES = ("cache", "past_key_values")
+"""The versions of transformers that are supported differ in what they call it."""
 
 
 def default_sites(
@@ -106,14 +108,15 @@ def sample_prompts(model: Model, tokens: int, seed: int) -> list[list[int]]:
     total, generator = -(-tokens // SAMPLED_TOKENS), torch.Generator().manual_seed(seed)
     with progress("Sampling text", total) as advance, model.engine(model.identity()["weights"]) as net, net.frozen:
         for start in range(0, total, SAMPLES_AT_ONCE):
-            ids, past = [torch.full((min(SAMPLES_AT_ONCE, total - start), 1), first, device=module.device)], None
+            ids, past = (
+                [torch.full((min(SAMPLES_AT_ONCE, total - start), 1), first, device=module.device)],
+                dict[str, Any](),
+            )
             for _ in range(SAMPLED_TOKENS):
-                output = module(ids[-1], past_key_values=past, use_cache=True)
+                output = module(ids[-1], **past, use_cache=True)
+                past = {name: x for name, x in output.items() if name in CACHE_NAMES}
                 # Inverting the distribution takes one random number for each text, not one for each word.
-                sums, past = (
-                    output.logits[:, -1, : len(tokenizer)].float().softmax(-1).cumsum(-1),
-                    output.past_key_values,
-                )
+                sums = output.logits[:, -1, : len(tokenizer)].float().softmax(-1).cumsum(-1)
                 draws = torch.rand(len(sums), 1, generator=generator).to(sums) * sums[:, -1:]
                 ids.append(torch.searchsorted(sums, draws).to(module.device))
             prompts += torch.cat(ids, 1).tolist()

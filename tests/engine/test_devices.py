@@ -6,6 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import circuit_plugin as cp
+from circuit_plugin.engine import matmul
 from circuit_plugin.methods.catalogue import METHODS
 
 import planted
@@ -51,3 +52,24 @@ def test_every_method_ranks_alike_on_a_gpu(method, saved):
     task = planted.task(16, 0)
     there, here = (cp.discover(cp.load(saved / "seed-0", device=x), task, method) for x in (ACCELERATOR, "cpu"))
     assert set(there.top(6).edges) == set(here.top(6).edges)
+
+
+def test_sixteen_bit_logits_are_not_rounded_to_a_large_offset():
+    module, task = tiny.module("llama", torch.bfloat16), tiny.task(8, metric="prob_diff")
+    module.lm_head.bias = torch.nn.Parameter(torch.zeros(module.lm_head.out_features, dtype=torch.bfloat16))
+    found = []
+    for offset in (0, 1024):
+        module.lm_head.bias.data.fill_(offset)
+        model = cp.load(module, tokenizer=tiny.tokenizer())
+        found += [cp.evaluate(model, task, cp.Circuit.empty(model)).pair_kl, cp.discover(model, task, "eap").scores]
+    assert_allclose(found[2], found[0], atol=2e-3)
+    assert np.linalg.norm(found[3] - found[1]) < 0.02 * np.linalg.norm(found[1])
+
+
+def test_the_widened_product_has_the_plain_ones_value_and_gradient(monkeypatch):
+    monkeypatch.setattr(matmul, "WIDENED_ROWS", 4)
+    generator = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(3, 5, generator=generator, requires_grad=True), torch.randn(10, 5, generator=generator)
+    found = [matmul.Widened.apply(x, weight.bfloat16()), x @ weight.bfloat16().float().T]
+    torch.testing.assert_close(*found)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in found))

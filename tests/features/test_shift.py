@@ -117,8 +117,10 @@ def test_mistakes_are_named(features, biographies, tmp_path):
     ]:
         with pytest.raises(cp.InputError, match=message):
             job.apply(removed, test)
-    with pytest.raises(cp.InputError, match="also trained on"):
+    with pytest.raises(cp.InputError, match="also used to train or choose"):
         job.apply([], train)
+    with pytest.raises(cp.InputError, match="also used to train or choose"):
+        job.apply(job.choose_by_spurious_labels(test), test)
     with pytest.raises(cp.InputError, match="No text has the labels"):
         job.choose_by_spurious_labels(train)
     job.write_review(tmp_path / "review.csv", 3)

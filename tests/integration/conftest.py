@@ -1,4 +1,7 @@
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -26,3 +29,14 @@ def page():
         browser = playwright.chromium.launch(executable_path=chromium, args=closed)
         yield browser.new_page(viewport={"width": 1400, "height": 900})
         browser.close()
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """A folder with the package from its wheel."""
+    folder, pip = tmp_path_factory.mktemp("wheel"), [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, Path(__file__).parents[2]], check=True)
+    subprocess.run(
+        [*pip, "install", "--no-deps", "--target", folder / "site-packages", *folder.glob("*.whl")], check=True
+    )
+    return folder / "site-packages"

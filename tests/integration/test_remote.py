@@ -44,17 +44,6 @@ def serving(tmp_path_factory):
         each.processes.__exit__()
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """A folder with the package from its wheel."""
-    folder, pip = tmp_path_factory.mktemp("wheel"), [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, Path(__file__).parents[2]], check=True)
-    subprocess.run(
-        [*pip, "install", "--no-deps", "--target", folder / "site-packages", *folder.glob("*.whl")], check=True
-    )
-    return folder / "site-packages"
-
-
 @BOTH
 def test_every_method_equals_its_local_result_from_a_wheel(serving, installed, family, tmp_path):
     ndif = serving(family)
