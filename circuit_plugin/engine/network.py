@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.activations import NewGELUActivation
 
 from .called import CalledLayer
@@ -97,7 +96,8 @@ class Network:
 
     def trace(self, ids: Int[Tensor, "pair pos"], body: Callable[[], Any], unembed: bool = False) -> Any:
         """Run `body` alongside the model's forward pass on `ids`, which skips its unembedding by default."""
-        with sdpa_kernel(SDPBackend.MATH) if self.cpu_bfloat16 and ids.shape[1] <= SHORT_PROMPT else nullcontext():
+        plain, attention = self.cpu_bfloat16 and ids.shape[1] <= SHORT_PROMPT, torch.nn.attention
+        with attention.sdpa_kernel(attention.SDPBackend.MATH) if plain else nullcontext():
             return self._trace(ids, body, unembed)
 
     def _trace(self, ids: Tensor, body: Callable[[], Any], unembed: bool) -> Any:
