@@ -61,13 +61,13 @@ def audit(*methods: str) -> Figures:
 
 
 def audit_memory() -> Figures:
-    """The peak memory of an audit by EAP, on 256 pairs and on ten times as many."""
+    """The peak memory of an audit by EAP, on 512 pairs and on ten times as many."""
     figures: Figures = {}
-    for pairs in (256, 2560):
+    for pairs in (512, 5120):
         with TemporaryDirectory() as folder:
             seconds, peak, _ = _command(CIRCUITS, "audit", _write(folder, GPT2, "eap", pairs), "--json")
         figures |= {f"seconds_{pairs}": seconds, f"peak_GB_{pairs}": peak}
-    return figures | {"memory_growth": figures["peak_GB_2560"] / figures["peak_GB_256"]}
+    return figures | {"memory_growth": figures["peak_GB_5120"] / figures["peak_GB_512"]}
 
 
 def sensor() -> Figures:

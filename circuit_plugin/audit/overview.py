@@ -45,7 +45,7 @@ def overview_page(title: str, findings: list[Finding], failures: list[dict[str, 
 @mpl.rc_context(STYLE)
 def over_checkpoints(series: list[Finding]) -> Picture:
     picture = Picture((11, 3), layout="constrained")
-    left, right = picture.subplots(1, 2)
+    left, right, size = picture.subplots(1, 3, width_ratios=[3, 3, 2])
 
     def line(axes: Any, name: str, label: str, **style: Any) -> None:
         values = np.array([getattr(each, name) for each in series], dtype=float)
@@ -56,13 +56,16 @@ def over_checkpoints(series: list[Finding]) -> Picture:
     line(left, "empty_metric", "everything ablated", color=PLAIN, linestyle=":")
     line(right, "faithfulness", "its own circuit", color=HELPS)
     line(right, "baseline_faithfulness", "the baseline's circuit", color="#e08e0b")
+    counts = [len(each.edges) if each.learned else np.nan for each in series]
+    size.plot(counts, marker="o", markersize=3, label="its own circuit", color=HELPS)
+    size.set_ylim(0, 1.1 * max(1, *(len(each.edges) for each in series)))
     right.axhline(1, color=PLAIN, linewidth=0.7, linestyle=":")
-    for axes, title in [(left, series[0].metric_name), (right, "Faithfulness")]:
+    for axes, title in [(left, series[0].metric_name), (right, "Faithfulness"), (size, "Edges")]:
         for place in (place for place, each in enumerate(series) if each.failed):
             axes.axvspan(place - 0.5, place + 0.5, color=HURTS, alpha=0.12, linewidth=0)
         axes.set(title=title, xlim=(-0.5, len(series) - 0.5))
         axes.legend(fontsize=8)
-        _name_checkpoints(axes, series, 10)
+        _name_checkpoints(axes, series, 6)
     return picture
 
 

@@ -61,7 +61,8 @@ def judge(finding: Finding, baseline: Finding, limits: Checks) -> None:
     assert finding.behaviour is not None and baseline.faithfulness is not None
     finding.notes["behaviour"] = (
         f"{finding.metric_name} is {finding.model_metric:.3g}, against {baseline.model_metric:.3g} for "
-        f"{_name(baseline)}: {finding.behaviour:.0%} of the behaviour (limit {limits.min_behaviour:.0%})."
+        f"{_name(baseline)}. With everything ablated it is {finding.empty_metric:.3g}, against "
+        f"{baseline.empty_metric:.3g}: {finding.behaviour:.0%} of the behaviour (limit {limits.min_behaviour:.0%})."
     )
     if finding.behaviour < limits.min_behaviour:
         finding.status, finding.failed = "behaviour lost", ["behaviour"]

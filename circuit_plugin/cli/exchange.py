@@ -41,17 +41,19 @@ def compare(
     ranked = all(isinstance(each, cp.Ranking) for each in saved)
     compared = cp.compare(saved[0], saved[1], edges) if ranked else cp.compare(circuits[0], circuits[1])
     found: dict[str, Any] = asdict(compared)
-    found["runs"] = []
+    found |= {"edges": [len(circuit) for circuit in circuits], "runs": []}
     if model and task:
         tasks = {name: reading.load(name) for name in task}
         for name, pairs in dict.fromkeys(zip((model[0], model[-1]), (task[0], task[-1]), strict=True)):
             loaded = loading.load(name)
-            shares = [cp.evaluate(loaded, tasks[pairs], circuit).figures() for circuit in circuits]
+            results = [cp.evaluate(loaded, tasks[pairs], circuit) for circuit in circuits]
+            shares = [result.figures() | {"differences": result.differences} for result in results]
             found["runs"].append({"model": name, "task": pairs, "first": shares[0], "second": shares[1]})
     if as_json:
         return print_json(found)
     figures = ("overlap", "weighted_overlap", "node_overlap", "rank_correlation")
-    facts = {name.replace("_", " ").capitalize(): f"{found[name]:.3f}" for name in figures if found[name] is not None}
+    facts = {"Edges": "{:,} and {:,}".format(*found["edges"])}
+    facts |= {name.replace("_", " ").capitalize(): f"{found[name]:.3f}" for name in figures if found[name] is not None}
     facts |= {
         f"Only in the {side}": f"{len(found[key]):,}: {listing(found[key], 6)}"
         for side, key in [("first", "lost"), ("second", "gained")]
@@ -59,6 +61,7 @@ def compare(
     for run in found["runs"]:
         sides = [
             f"{side} {'none' if (x := run[side]['faithfulness']) is None else format(x, '.3f')}"
+            + "".join(f" ({note})" for note in run[side]["differences"])
             for side in ("first", "second")
         ]
         facts[f"On {run['model']}, {run['task']}"] = "faithfulness on all its pairs: " + ", ".join(sides)

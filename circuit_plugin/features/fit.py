@@ -28,6 +28,8 @@ SAMPLE_TOKENS, RIVAL_TOKENS = 1024, 128
 LEAST_EXPLAINED = 0.1
 """Useful SAEs can explain little of a narrow task's variance, so this is loose."""
 RIVAL_MARGIN = 0.15
+OUTLIER = 5
+"""Some tokens, such as the first full stop, can be this many times the median in size, and swamp the variance."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def _measure(bench: Bench, state: State, plan: dict[str, Any], rivals: dict[str,
         return {site: x[batch.position > 0] for site, x in read_sites(bench.net, batch, sites).items()}
 
     parts = [part for _, part in bench.map({}, read)]
-    values = {site: torch.cat([part[site] for part in parts]) for site in sites}
+    values = {site: _ordinary(torch.cat([part[site] for part in parts])) for site in sites}
     for site, coder in features.coders.items():
         few = slice(None, None, max(1, len(values[site]) // RIVAL_TOKENS))
         figures = []
@@ -129,3 +131,8 @@ def _measure(bench: Bench, state: State, plan: dict[str, Any], rivals: dict[str,
                 figures.append(float((strengths != 0).sum() / len(x)))
         state[site] = np.array(figures)
     yield from ()  # It keeps no progress, so it must not be stopped.
+
+
+def _ordinary(x: torch.Tensor) -> torch.Tensor:
+    sizes = x.norm(dim=-1)
+    return x[~(sizes > OUTLIER * sizes.median())]

@@ -99,6 +99,8 @@ def methods_paragraph(found: dict[str, Any], used: dict[str, Any], size: str, un
         text += "Sites without an SAE stayed intact, in the empty circuit too. "
     if skipped := used["task"]["skipped_rows"]:
         text += f"We left out {counted(len(skipped), 'unusable row')}. "
+    if filtered := used["task"].get("filtered_out"):
+        text += f"We filtered out {counted(filtered, 'pair')} beforehand. "
     text += "Prompts were put in the chat template. " * used["chat"]
     versions = ", ".join(f"{name} {number}" for name, number in used["versions"].items())
     return f"{text}BOS: {used['bos']}. Software: {versions}."

@@ -87,7 +87,11 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
         _number_positions(result, task)
     repeats = len(task) - len({(pair.clean, pair.corrupted, pair.answer, pair.wrong_answer) for pair in task})
     if repeats:
-        result.notes.append(f"{repeats:,} rows repeat an earlier one, and count again")
+        result.notes.append(
+            f"{repeats:,} rows repeat an earlier one, and count again"
+            if repeats > 1
+            else "a row repeats an earlier one, and counts again"
+        )
     if hidden := [pair.row for pair in task if _INVISIBLE.search(f"{pair.clean} {pair.corrupted}")]:
         result.notes.append(f"no-break spaces or control characters are tokenised as typed in row {listing(hidden)}")
     if encoder.shortened:

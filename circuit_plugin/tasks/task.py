@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
-from ..errors import InputError, choose, flag, whole_number
+from ..errors import InputError, choose, flag, listing, whole_number
 
 if TYPE_CHECKING:
     from .metrics import MetricFunction
@@ -97,6 +97,17 @@ class Task:
             return self
         fitted = self.refit(tokenizer)
         return replace(self, pairs=fitted.pairs, notes=fitted.notes, origin=fitted.origin, refit=None)
+
+    def only(self, rows: Iterable[int]) -> Task:
+        """The pairs of these rows, as a result's `rows` numbers them. Results record that the task was filtered."""
+        wanted = set(rows)
+        if not wanted or (unknown := wanted - {pair.row for pair in self.pairs}):
+            fault = f"{self.name} has no row {listing(sorted(unknown))}" if wanted else "No row was given"
+            raise InputError(f"{fault}. Give some of a result's `rows`.")
+        pairs = tuple(pair for pair in self.pairs if pair.row in wanted)
+        origin = {**self.origin, "filtered_out": self.origin.get("filtered_out", 0) + len(self) - len(pairs)}
+        refit = self.refit and (lambda tokenizer: self.fit(tokenizer).only(wanted))
+        return replace(self, pairs=pairs, origin=origin, refit=refit)
 
     def split(self, test: float = 0.5, seed: int = 0, by: str | None = None) -> tuple[Task, Task]:
         """Training and test pairs, with about the share `test` in the second.

@@ -166,3 +166,15 @@ def test_names():
         "a0.error",
         "r1.n4@2",
     ]
+
+
+def test_a_few_huge_tokens_do_not_count_towards_explained_variance():
+    module, made = tiny.module("llama"), saes.random_saes(["input"])
+    rare = tiny.tokenizer().encode(" gave", add_special_tokens=False)[0]
+    module.get_input_embeddings().weight.data[rare] *= 1000
+    ids = tiny.tokenizer().encode(TEXT, add_special_tokens=False)
+    assert rare in ids
+    x = module.get_input_embeddings().weight.data[[token for token in ids if token != rare]]
+    explained = 1 - (x - made["input"](x)).square().sum() / (x - x.mean(0)).square().sum()
+    features = cp.attach_saes(cp.load(module, tokenizer=tiny.tokenizer()), made, [TEXT], check=False)
+    assert features.fit["input"].explained_variance == pytest.approx(explained.item(), rel=1e-3)

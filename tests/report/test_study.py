@@ -186,3 +186,15 @@ def test_a_study_can_start_from_a_result_on_the_same_pairs(curve_pairs, monkeypa
     assert cp.study(model, test, ranking, circuit=result).data == cp.study(model, test, ranking, circuit=8).data
     with pytest.raises(cp.InputError, match="other pairs"):
         cp.study(model, train, ranking, circuit=result)
+
+
+def test_a_filtered_task_keeps_its_rows_and_says_so():
+    model, task = tiny.model(), cp.load_task(tiny.rows(9))
+    whole = cp.evaluate(model, task, cp.Circuit.full(model))
+    rows = [row for row, margin in zip(whole.rows, whole.pair_model_metric, strict=True) if margin > 0]
+    found = cp.study(model, task.only(rows), cp.discover(model, task, "eap"), circuit=5)
+    assert found.data["result"]["model_metric"] == pytest.approx(whole.pair_model_metric.clip(0).sum() / len(rows))
+    assert f"filtered out {9 - len(rows)} pair" in found.html()
+    for wrong, message in [([], "No row"), ([1, 99], "has no row 99")]:
+        with pytest.raises(cp.InputError, match=message):
+            task.only(wrong)

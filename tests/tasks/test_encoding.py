@@ -191,7 +191,7 @@ def test_tagged_text_is_scored_by_kl_over_its_span():
 def test_invisible_characters_and_repeats_are_pointed_out():
     pasted = {**PAIR, **{side: PAIR[side].replace(" met", "\xa0met") for side in ("clean", "corrupted")}}
     repeats, invisible = encoded([PAIR, pasted, PAIR]).notes
-    assert repeats.startswith("1 rows repeat") and invisible.endswith("as typed in row 2")
+    assert repeats.startswith("a row repeats") and invisible.endswith("as typed in row 2")
 
 
 def test_defaults_follow_the_columns():
