@@ -6,6 +6,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -46,18 +47,23 @@ def audit(*methods: str) -> Figures:
     """GPT-2 and 512 IOI pairs, from a cold start: a script, an audit, and the same audit again."""
     figures = {}
     for method in methods or ("learned", "eap-ig", "eap"):
-        script, _, kl = _command(sys.executable, "-c", SCRIPT.format(GPT2, 512, method))
-        with TemporaryDirectory() as folder:
-            path = _write(folder, GPT2, method, 512)
-            cold, _, found = _command(CIRCUITS, "audit", path, "--json")
-            again, _, _ = _command(CIRCUITS, "audit", path, "--json")
-        figures[method] = {
-            "script_seconds": script,
-            "cold_over_script": cold / script,
-            "again_seconds": again,
-            "kl_difference": abs(found["results"][0]["kl"] - kl),
-        }
+        rounds = [_script_then_audit(method) for _ in range(1 if method == "learned" else 3)]
+        figures[method] = {key: median(each[key] for each in rounds) for key in rounds[0]}
     return figures
+
+
+def _script_then_audit(method: str) -> Figures:
+    script, _, kl = _command(sys.executable, "-c", SCRIPT.format(GPT2, 512, method))
+    with TemporaryDirectory() as folder:
+        path = _write(folder, GPT2, method, 512)
+        cold, _, found = _command(CIRCUITS, "audit", path, "--json")
+        again, _, _ = _command(CIRCUITS, "audit", path, "--json")
+    return {
+        "script_seconds": script,
+        "cold_over_script": cold / script,
+        "again_seconds": again,
+        "kl_difference": abs(found["results"][0]["kl"] - kl),
+    }
 
 
 def audit_memory() -> Figures:

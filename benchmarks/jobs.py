@@ -58,7 +58,7 @@ JOBS = {
     # The slow methods get a part of their default work.
     "acdc": _method("acdc", tau=0.1),
     "eap-acdc": _method("eap-acdc", tau=0.1, keep=300),
-    "edge-pruning": _method("edge-pruning", steps=100, edges=2500),
+    "edge-pruning": _method("edge-pruning", steps=400),
     "subnetwork-probing": _method("subnetwork-probing", steps=100),
     "exact": _method("exact", candidates="ranking.parquet", keep=10),
     "evaluate": Job(

@@ -13,7 +13,7 @@ from circuit_plugin.plugin.experiment import Experiment
 from .measure import GPT2, Figures, reference_pairs
 from .speed import mask_step, speed
 
-HOME = Path(__file__).parents[1] / ".peer"
+HOME = (Path(__file__).parents[1] / ".peer").resolve()
 PYTHON = HOME / "bin/python"
 NEEDS = ["torch==2.13.0", "transformer-lens==2.16.1", "transformers<4.58", "pyarrow<21", "plotly", "ordered-set"]
 BROADCAST = "unhooked_result = (z * w).sum(-2)"

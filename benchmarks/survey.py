@@ -27,13 +27,15 @@ INTERFACES = ["python", "cli", "dagster"]
 KINDS = [  # The words of each kind, and its default.
     (list(MODELS), ["pythia"]),
     (list(TOKENS), ["short"]),
-    (["32", "128", "1280"], ["32"]),
+    (["32", "128", "320", "1280"], ["32"]),
     (list(JOBS), list(JOBS)),
     (INTERFACES, INTERFACES),
 ]
+SLOW = ["acdc", "eap-acdc", "feature-circuit"]
 PLAN = [
     "",
-    "python 128 1280",
+    " ".join(["python 320", *SLOW]),
+    " ".join(["python 128 1280", *(job for job in JOBS if job not in (*SLOW, "start-up"))]),
     "python gpt2 smollm2 pythia short long eap eap-ig evaluate cache start-up",
     "python gpt2 128 1280 eap eap-ig evaluate",
 ]
