@@ -33,7 +33,7 @@ def _install() -> None:
 
 
 def auto_circuit() -> Figures:
-    """GPT-2 on the reference pairs: each piece of work in F, there and here."""
+    """GPT-2 on the reference pairs: `speed` and `mask-step`, and the same work in auto-circuit."""
     _install()
     model = cp.load(GPT2)
     examples = Experiment(model, reference_pairs()[0]).examples
@@ -42,7 +42,7 @@ def auto_circuit() -> Figures:
         [PYTHON, "-P", script], input=json.dumps(examples), stdout=subprocess.PIPE, text=True, check=True
     )
     theirs, ours = json.loads(ran.stdout.splitlines()[-1]), speed() | mask_step()
-    figures = {"F_seconds": ours["F_seconds"]}
+    figures = dict(ours)
     for work, key in SAME_WORK.items():
         there = theirs[work] / ours["F_seconds"]
         figures[work] = {"auto_circuit_F": there, "F": ours[key], "times_faster": there / ours[key]}
