@@ -18,6 +18,7 @@ from ..errors import choose
 from ..files import code_version, has_content, write_bytes, write_text
 from ..graph import Circuit, Ranking
 from ..graph.loading import load_edges
+from ..methods.catalogue import TRAINED
 from ..tasks.storage import load_prompts
 from .caches import Cache
 from .drift import drift
@@ -94,12 +95,13 @@ class Partition:
     def caches_to_record(self) -> list[Cache]:
         """Those that are damaged, and those that are absent although a step still has to read them."""
         steps = {"train": "ranking", "test": "evaluation"}
-        return [
-            cache
-            for cache in self.caches()
-            if cache.is_damaged()
-            or not (cache.is_whole() or all(self.entry(steps[cache.part], name).facts() for name in self._methods))
-        ]
+
+        def is_wanted(part: str) -> bool:
+            # From a server they are never read, and so are recorded only because the user asked for them.
+            readers = [x for x in self._methods if self._reads_cache(part, x) or self.audit.settings.remote]
+            return not all(self.entry(steps[part], name).facts() for name in readers)
+
+        return [x for x in self.caches() if x.is_damaged() or (not x.is_whole() and is_wanted(x.part))]
 
     def ranking(self, method: str) -> Made:
         def make(path: Path) -> Facts:
@@ -257,9 +259,11 @@ class Partition:
             write_bytes(folder / FILES[step], content)
         return made
 
-    def _reads_cache(self, method: str) -> bool:
-        """A method's own metric or ablation can need other tokens than the task's."""
-        own = {"metric", "ablation"} & set(self._methods[method].options)
+    def _reads_cache(self, part: str, method: str) -> bool:
+        """A method's own metric or ablation can need other tokens than the task's. And a cache is rounded as its own
+        batches were, so masks that were trained on it would differ from a script's."""
+        chosen = self._methods[method]
+        own = {"metric", "ablation"} & set(chosen.options) or (part == "train" and chosen.name in TRAINED)
         return bool(self.caches()) and not own and not self.audit.settings.remote
 
     def _evaluation_settings(self, method: str) -> dict[str, Any]:
@@ -280,6 +284,7 @@ class Partition:
     def _run(self, work: Callable[..., T], part: str, method: str, argument: object) -> T:
         """Call `discover`, `evaluate` or the like with the model, the pairs of `part` and their cache."""
         call = partial(work, self.weights.model(), self.pairs(part), argument)
-        result = self.cache(part).use(lambda cache: call(activations=cache)) if self._reads_cache(method) else call()
+        cached = self._reads_cache(part, method)
+        result = self.cache(part).use(lambda cache: call(activations=cache)) if cached else call()
         self.checkpoint.refuse_if_changed()
         return result

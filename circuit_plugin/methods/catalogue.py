@@ -17,6 +17,8 @@ METHODS = ("learned", "eap", "eap-ig", "acdc", "eap-acdc", "edge-pruning", "hisp
 FORWARD_ONLY = ("acdc", "exact")
 SIZED = ("learned", "edge-pruning")
 """The methods that aim at a number of `edges`."""
+TRAINED = ("learned", "edge-pruning", "subnetwork-probing")
+"""These learn masks over many steps, which turns a change of rounding into another circuit."""
 
 SETTINGS = ("metric", "ablation", "granularity", "positions", "batch_size", "memory", "activations", "resume")
 

@@ -51,6 +51,15 @@ def test_discovery_and_evaluation_read_the_cache_instead_of_running_the_prompts(
     assert project.run()["step-2"]["metric"] == pytest.approx(expected.metric, abs=1e-4)
 
 
+def test_learned_masks_equal_the_scripts_exactly_and_need_no_training_cache(project):
+    project.write(checkpoints=ONE, methods='[{name = "learned", effort = 0.2}]', edges=6)
+    project.run()
+    train, _ = cp.load_task("pairs.csv").split()
+    expected = cp.discover(cp.load("training/step-2"), train, edges=6, effort=0.2)
+    assert dict(cp.Ranking.load("runs/training_step-2/pairs/learned/ranking.parquet")) == dict(expected)
+    assert len(list(Path("runs/_store/activations").iterdir())) == 1
+
+
 def test_a_second_audit_loads_no_model_and_does_not_import_torch(project):
     first = project.run()
     assert project.counts["loads"] == 2
