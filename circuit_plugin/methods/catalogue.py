@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Iterable
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import choose
@@ -30,10 +32,17 @@ def find_method(method: str) -> Callable[..., Ranking]:
 
 def method_options(method: str, given: Iterable[str] = ()) -> dict[str, Any]:
     """A method's own options with their defaults, after refusing any of `given` that it does not take."""
-    own = dict(find_method(method).__kwdefaults__ or {})
     for name in given:
-        choose(f"option of {method}", name, [*own, *SETTINGS, "seed"])
-    return own
+        choose(f"option of {method}", name, [*_option_names(method), *SETTINGS, "seed"])
+    return dict(find_method(method).__kwdefaults__ or {})
+
+
+def _option_names(method: str) -> list[str]:
+    """Read from the method's source, so that a mistake is refused before torch is imported."""
+    name = choose("method", method, METHODS).replace("-", "_")
+    module = ast.parse(Path(__file__).with_name(f"{name}.py").read_bytes())
+    (function,) = (each for each in module.body if isinstance(each, ast.FunctionDef) and each.name == name)
+    return [argument.arg for argument in function.args.kwonlyargs]
 
 
 def aimed_at(method: str, edges: int | None) -> dict[str, int]:
