@@ -90,7 +90,7 @@ def edge_heat(series: list[Finding]) -> Picture | None:
     axes, most = picture.add_subplot(facecolor="#d9dce1"), np.nanmax(np.abs(table))
     image = axes.imshow(table, cmap="RdBu", vmin=-most, vmax=most, aspect="auto", interpolation="none")
     axes.set_yticks(range(len(edges)), edges, size=8)
-    picture.colorbar(image, label="share of the circuit's scores (grey: not in it)", shrink=0.8)
+    picture.colorbar(image, label="share of the circuit's scores\n(grey: not in it)", shrink=0.8)
     _name_checkpoints(axes, series, MOST_LABELS)
     return picture
 
