@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from circuit_plugin.remote.client import Client
 import planted
 import saes
 import tiny
-from processes import CIRCUITS, SERVERS, Ndif, Processes, wait_until
+from processes import CIRCUITS, SERVERS, Ndif, Processes
 
 pytestmark = pytest.mark.integration
 
@@ -96,42 +95,31 @@ def test_work_that_is_cut_at_every_chance_gives_the_same_result(serving, method,
 
 def test_a_killed_worker_or_client_ends_in_the_same_result(serving, tmp_path, monkeypatch, caplog):
     ndif, task, options = serving("gpt2"), tiny.task(8), {"effort": 0.6}
-    model = cp.load(ndif.model, remote=cp.Server(ndif.url, seconds=0.4, silence=3))
+    model = cp.load(ndif.model, remote=cp.Server(ndif.url, seconds=0.1, silence=3))
     expected = cp.discover(model, task, **options).scores
-    before = model.client.requests
+    before, note, ask = model.client.requests, Backend.note, Client.ask
 
-    def interrupt():
+    def interrupt(backend, reply):
         # A request that the worker has started, and that will now never be answered.
-        wait_until(lambda: model.client.requests >= before + 5 and running.is_set())
-        ndif.processes.kill(ndif.worker)
-        ndif.start_worker()
+        if reply.status.name == "RUNNING" and model.client.requests > before + 2 and "fell silent" not in caplog.text:
+            ndif.processes.kill(ndif.worker)
+            ndif.start_worker()
+        return note(backend, reply)
 
-    running, note = threading.Event(), Backend.note
-    monkeypatch.setattr(
-        "circuit_plugin.remote.backend.Backend.note",
-        lambda self, reply: ((running.set if reply.status.name == "RUNNING" else running.clear)(), note(self, reply))[
-            1
-        ],
-    )
-    killer = threading.Thread(target=interrupt)
-    killer.start()
+    monkeypatch.setattr(Backend, "note", interrupt)
     assert np.array_equal(cp.discover(model, task, **options).scores, expected)
-    killer.join()
     assert "fell silent. Trying again" in caplog.text
 
-    ask, left = Client.ask, [5]
-
     def until_killed(*arguments):
-        left[0] -= 1
-        if left[0] == -1:
+        if any({"steps", "done"} <= set(np.load(path)) for path in tmp_path.iterdir()):
             raise KeyboardInterrupt
         return ask(*arguments)
 
     monkeypatch.setattr(Client, "ask", until_killed)
     with pytest.raises(KeyboardInterrupt):
         cp.discover(model, task, resume=tmp_path, **options)
-    steps = [int(np.load(path).get("steps", 0)) for path in tmp_path.iterdir()]
-    assert max(steps) > 0 and np.array_equal(cp.discover(model, task, resume=tmp_path, **options).scores, expected)
+    monkeypatch.setattr(Client, "ask", ask)
+    assert np.array_equal(cp.discover(model, task, resume=tmp_path, **options).scores, expected)
 
 
 def test_a_servers_bfloat16_agrees_roughly_and_its_faults_are_named(serving, tmp_path):
