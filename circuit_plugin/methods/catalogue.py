@@ -25,21 +25,26 @@ TRAINED = ("learned", "edge-pruning", "subnetwork-probing")
 SETTINGS = ("metric", "ablation", "granularity", "positions", "batch_size", "memory", "activations", "resume")
 
 
+def _identifier(method: str) -> str:
+    return choose("method", method, METHODS).replace("-", "_")
+
+
 def find_method(method: str) -> Callable[..., Ranking]:
-    name = choose("method", method, METHODS).replace("-", "_")
+    name = _identifier(method)
     return getattr(import_module(f".{name}", __package__), name)
 
 
 def method_options(method: str, given: Iterable[str] = ()) -> dict[str, Any]:
     """A method's own options with their defaults, after refusing any of `given` that it does not take."""
+    known = [*_option_names(method), *SETTINGS, "seed"]
     for name in given:
-        choose(f"option of {method}", name, [*_option_names(method), *SETTINGS, "seed"])
+        choose(f"option of {method}", name, known)
     return dict(find_method(method).__kwdefaults__ or {})
 
 
 def _option_names(method: str) -> list[str]:
     """Read from the method's source, so that a mistake is refused before torch is imported."""
-    name = choose("method", method, METHODS).replace("-", "_")
+    name = _identifier(method)
     module = ast.parse(Path(__file__).with_name(f"{name}.py").read_bytes())
     (function,) = (each for each in module.body if isinstance(each, ast.FunctionDef) and each.name == name)
     return [argument.arg for argument in function.args.kwonlyargs]
