@@ -1,28 +1,41 @@
-PYTHON ?= python3
+PYTHON := $(shell cat .python-version)
+NEWEST_PYTHON := 3.15
+UV := .uv/bin/uv
+INSTALL := $(UV) pip install --quiet --compile-bytecode
 BIN := .venv/bin
+PYTEST := pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-lowest test-integration lint bench
+.PHONY: install demo test test-newest test-integration lint bench
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+# Any Python can install uv, which then finds or fetches the project's own. In this folder, a pyenv that lacks the
+# project's Python would refuse to start one.
+$(UV):
+	cd / && python3 -m venv "$(CURDIR)/.uv"
+	.uv/bin/pip install --quiet --quiet uv
+
+.venv/pyvenv.cfg: .python-version | $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) .venv
+
+.venv/installed: pyproject.toml .venv/pyvenv.cfg | $(UV)
+	$(INSTALL) --python .venv --resolution lowest-direct --editable ".[dev]"
 	touch $@
 
 demo: install
 	$(BIN)/circuits audit examples/demo.toml
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/$(PYTEST)
 
-# The same tests on the lowest nnsight, transformers and sae-lens that pyproject.toml allows.
-test-lowest:
-	$(PYTHON) -m venv .lowest
-	sed -nE 's/^ *"(nnsight|transformers|sae-lens)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .lowest/pins.txt
-	grep '^torch==' constraints.txt >> .lowest/pins.txt
-	.lowest/bin/pip install --quiet --constraint .lowest/pins.txt --editable ".[dev]"
-	.lowest/bin/pytest --numprocesses 2 --dist loadfile
+# The library alone, as `pip install .` gives it today: the newest Python and releases, no extras and no Dagster.
+.newest/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear --python $(NEWEST_PYTHON) .newest
+	$(INSTALL) --python .newest --editable . pytest pytest-xdist websockets
+	touch $@
+
+test-newest: .newest/installed
+	.newest/bin/$(PYTEST) --ignore tests/integration
 
 lint: install
 	$(BIN)/ruff check .
@@ -32,11 +45,13 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks
 
-# NDIF's server code needs a newer Python and Redis, so it gets an environment of its own.
-.ndif/installed:
-	micromamba create --quiet --yes --prefix $(CURDIR)/.ndif --channel conda-forge \
+# NDIF's server code needs Python 3.12 and Redis, so it gets an environment of its own. The libraries on the last line
+# let the lower layers run there from source.
+.ndif/installed: Makefile | $(UV)
+	test -x .ndif/bin/redis-server || micromamba create --quiet --yes --prefix "$(CURDIR)/.ndif" --channel conda-forge \
 		python=3.12 pip "pytorch=*=cpu_generic*" redis-server
-	.ndif/bin/pip install --quiet "ndif[api,ray]==0.1.2" nnsight==0.8.1 transformers==5.15.1
+	$(INSTALL) --python .ndif/bin/python "ndif[api,ray]==0.1.2" nnsight==0.8.1 transformers==5.15.1 \
+		filelock pyarrow pytest rich scikit-learn xxhash
 	touch $@
 
 test-integration: install .ndif/installed

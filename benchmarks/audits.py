@@ -1,7 +1,5 @@
 """What the pipeline costs beside a script, and what its checks say of damaged copies of GPT-2."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import sys

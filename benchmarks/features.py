@@ -1,7 +1,5 @@
 """Circuits of SAE features on Pythia-70m: how small they are, how quickly they are found, and clusters in raw text."""
 
-from __future__ import annotations
-
 import random
 from functools import partial
 from statistics import mean

@@ -1,7 +1,5 @@
 """The survey's inputs: generated agreement prompts of any length, and what its jobs start from."""
 
-from __future__ import annotations
-
 import csv
 import random
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Each feature as it is used from Python, on the command line and in Dagster. Paths are in the inputs' folder."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -23,7 +23,6 @@ from .processes import GIGABYTES_PER_RSS
 DATA = Path(__file__).with_name("data")
 GPT2, PYTHIA, SMOLLM = "openai-community/gpt2", "EleutherAI/pythia-70m-deduped", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-T = TypeVar("T")
 Figures = dict[str, Any]
 
 
@@ -31,7 +30,7 @@ def reference_pairs() -> tuple[cp.Task, cp.Task]:
     return cp.load_task(DATA / "ioi_train.jsonl"), cp.load_task(DATA / "ioi_test.jsonl")
 
 
-def timed(work: Callable[[], T]) -> tuple[float, T]:
+def timed[T](work: Callable[[], T]) -> tuple[float, T]:
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result

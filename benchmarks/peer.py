@@ -1,7 +1,5 @@
 """auto-circuit beside this project, in the same run. It gets an environment of its own, in .peer."""
 
-from __future__ import annotations
-
 import json
 import subprocess
 import sys

@@ -11,15 +11,12 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TypeVar
 
 CIRCUITS = str(Path(sys.executable).with_name("circuits"))
 GIGABYTES_PER_RSS = (1 if sys.platform == "darwin" else 1024) / 1e9
 
-T = TypeVar("T")
 
-
-def in_new_process(work: Callable[..., T], *arguments: object) -> T:
+def in_new_process[T](work: Callable[..., T], *arguments: object) -> T:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 

@@ -1,7 +1,5 @@
 """How good the circuits are, on pairs that did not find them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from functools import partial
 from typing import Any

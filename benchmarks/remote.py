@@ -1,7 +1,5 @@
 """What a server adds. Start one that hosts GPT-2 on this machine, and set NDIF_HOST to it."""
 
-from __future__ import annotations
-
 import os
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """What reports cost."""
 
-from __future__ import annotations
-
 import shutil
 from functools import partial
 from tempfile import TemporaryDirectory

@@ -1,7 +1,5 @@
 """SHIFT on Pythia-70m and generated biographies, in which gender and profession coincide during training."""
 
-from __future__ import annotations
-
 import random
 import tomllib
 from statistics import mean

@@ -1,7 +1,5 @@
 """How long the engine takes, and how its time and memory grow."""
 
-from __future__ import annotations
-
 import csv
 import gzip
 import json

@@ -4,8 +4,6 @@ Words after the name choose cases, as in `survey:eap:shift:cli:smollm2:long:1280
 default of its kind. With no words, `PLAN` is run: the whole product of the kinds would take days.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 from functools import partial

@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from .tasks.loading import load_task
     from .tasks.task import Pair, Task
 
+__version__ = "0.2.0"
+
 _MODULES = {
     "audit.audit": ["Audit"],
     "evaluation.compare": ["Comparison", "compare"],

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 from numbers import Integral, Real
 
 
@@ -67,3 +68,10 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} is {value!r}. Give a whole number of at least {least}.")
     return int(value)
+
+
+def need_extra(extra: str, module: str, purpose: str) -> None:
+    """Refuse, with the pip command, if an optional library is not installed."""
+    if find_spec(module) is None:
+        library = module.replace("_", "-")
+        raise InputError(f'{purpose} needs {library}. In this project\'s folder, run: pip install ".[{extra}]"')

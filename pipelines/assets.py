@@ -22,7 +22,7 @@ from .feature_assets import behaviours, feature_circuit, saes, shift, shift_revi
 from .names import POOL, Names
 from .pages import link
 
-Step = Callable[[Partition, dg.AssetExecutionContext], dg.MaterializeResult]
+type Step = Callable[[Partition, dg.AssetExecutionContext], dg.MaterializeResult]
 DRIFT_FIGURES = ("behaviour", "baseline_faithfulness", "overlap", "weighted_overlap", "rank_correlation")
 OWN_OVERVIEW = "circuits/own_overview"
 """A tag on runs whose starter writes the overview, once for them all."""

@@ -1,5 +1,10 @@
 """The `circuits` command: circuit_plugin's own, with those for audits added."""
 
+import atexit
+import logging
+import os
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,6 +31,7 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
 
     Exits with 1 if a check fails, and with 2 if a checkpoint could not be audited.
     """
+    _need_dagster("audit")
     settings = cp.Audit.read(file)
     from circuit_plugin.audit.history import refresh_table
     from circuit_plugin.audit.reports import write_overview
@@ -64,6 +70,7 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
 @app.command()
 def ui(file: File, port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 3000) -> None:
     """Start the Dagster UI and its daemon, with the audit's sensor and schedule running."""
+    _need_dagster("ui")
     settings = cp.Audit.read(file)
     settings.check()
     from .serve import serve_ui
@@ -74,6 +81,7 @@ def ui(file: File, port: Annotated[int, typer.Option(min=1, max=65535, help="On 
 @app.command()
 def worker(file: File, name: Annotated[str | None, typer.Option(help="Shown in each step's log.")] = None) -> None:
     """Start a Celery worker that takes one step of this audit at a time."""
+    _need_dagster("worker")
     settings = cp.Audit.read(file)
     from .serve import serve_worker
 
@@ -105,7 +113,15 @@ def forget(file: File) -> None:
     out.print(f"Forgot {len(forgotten):,} findings.")
 
 
-def _names(partition: "Partition") -> dict[str, str]:
+def _need_dagster(command: str) -> None:
+    if find_spec("dagster") is None:
+        raise cp.InputError(
+            f"`circuits {command}` needs Dagster, which has no release for Python 3.15. "
+            "Install circuit-plugin on Python 3.14, or use cp.Audit from a script."
+        )
+
+
+def _names(partition: Partition) -> dict[str, str]:
     return {"checkpoint": partition.checkpoint.name, "task": partition.task}
 
 
@@ -115,3 +131,22 @@ def _say(text: str) -> None:
 
 def main() -> None:
     run()
+
+
+def script() -> None:
+    """`main`, as a process of its own. Freeing torch's and transformers' objects would delay its exit by seconds."""
+    codes: list[int] = []
+    atexit.register(_exit_at_once, codes)  # Before any library registers its own, so that it runs after theirs.
+    try:
+        main()
+    except SystemExit as ended:
+        codes += [ended.code] if isinstance(ended.code, int) else []
+        raise
+
+
+def _exit_at_once(codes: list[int]) -> None:
+    for code in codes:
+        logging.shutdown()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)

@@ -11,6 +11,7 @@ import dagster as dg
 
 from circuit_plugin import Audit, InputError
 from circuit_plugin.audit.settings import secret
+from circuit_plugin.errors import need_extra
 from circuit_plugin.files import PathLike
 
 from .assets import assets
@@ -43,10 +44,7 @@ def defs() -> dg.Definitions:
 def celery_addresses(audit: Audit) -> dict[str, str]:
     if audit.settings.celery is None:
         raise InputError(f"{audit.path.name} has no [celery] table. Add one, with the `broker`.")
-    try:
-        import dagster_celery  # noqa: F401
-    except ImportError:
-        raise InputError("[celery] needs the extra of that name. Install circuit-plugin with it.") from None
+    need_extra("celery", "dagster_celery", "[celery]")
     broker, backend = audit.settings.celery.broker, audit.settings.celery.backend
     return {"broker": secret("broker", broker), "backend": secret("backend", backend or broker)}
 

@@ -46,7 +46,7 @@ def serve_pages(output: Path, host: str, port: int) -> str:
 
     try:
         server = ThreadingHTTPServer((host, port), Pages)
-    except (OSError, OverflowError):  # Links that were recorded under the usual port then fail, but new ones work.
+    except OSError, OverflowError:  # Links that were recorded under the usual port then fail, but new ones work.
         server = ThreadingHTTPServer((host, 0), Pages)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return f"http://{host}:{server.server_port}"

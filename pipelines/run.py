@@ -17,7 +17,7 @@ from .instance import NO_TELEMETRY, enter_instance
 from .names import Names, partition_key
 from .one_run import run_here, run_on_workers
 
-Outcome = tuple[Partition, str | None]
+type Outcome = tuple[Partition, str | None]
 """A partition that was run, with the reason if it failed."""
 
 

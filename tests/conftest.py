@@ -5,8 +5,6 @@ import sys
 import pytest
 import torch
 
-from pipelines.cli import main
-
 import planted
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
@@ -35,6 +33,8 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def circuits(tmp_path, monkeypatch, capsys, saved):
     """Runs a command in a folder that holds two checkpoints and pairs.csv. Gives its exit code and output."""
+    from pipelines.cli import main  # Not at the top: the GPU tests also run on Python 3.12, and the commands do not.
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "200")
     for seed, step in enumerate([2, 10]):
@@ -43,6 +43,8 @@ def circuits(tmp_path, monkeypatch, capsys, saved):
     planted.write_pairs(tmp_path / "uneven.csv", more=[[" Mary [bold]", " Tom", " Mary", " Tom"]])
 
     def run(command):
+        if command.startswith("audit "):
+            pytest.importorskip("dagster")
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["circuits", *command.split()])
         with pytest.raises(SystemExit) as ended:

@@ -3,7 +3,7 @@
 import csv
 import random
 
-import peft
+import pytest
 import torch
 
 import circuit_plugin as cp
@@ -16,6 +16,7 @@ GPT2, PYTHIA, BASE = "openai-community/gpt2", "EleutherAI/pythia-70m-deduped", "
 
 def write_files(folder):
     """A folder that has a hub id's name is loaded in its place, so the manual's code runs as it is written."""
+    peft = pytest.importorskip("peft")
     shapes = {
         GPT2: tiny.module("gpt2", n_layer=12, n_head=12),  # GPT-2's own graph, for the names of its heads.
         PYTHIA: tiny.module("neox-parallel", num_hidden_layers=5),

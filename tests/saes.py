@@ -2,9 +2,8 @@
 
 from contextlib import contextmanager
 
-import sae_lens
+import pytest
 import torch
-from sae_lens.saes.sae import SAEMetadata
 
 from circuit_plugin.features.names import hook_of_site
 
@@ -12,9 +11,10 @@ CLASSES = {"standard": "StandardSAE", "gated": "GatedSAE", "topk": "TopKSAE", "j
 
 
 def random_sae(site, width=24, architecture="topk", seed=0, size=32, metadata=None, **settings):
+    sae_lens = pytest.importorskip("sae_lens")
     name = CLASSES[architecture]
     settings = {"k": 6, **settings} if architecture == "topk" else settings
-    details = SAEMetadata(**{"hook_name": hook_of_site(site), **(metadata or {})})
+    details = sae_lens.saes.sae.SAEMetadata(**{"hook_name": hook_of_site(site), **(metadata or {})})
     sae = getattr(sae_lens, name)(getattr(sae_lens, f"{name}Config")(width, size, metadata=details, **settings))
     generator = torch.Generator().manual_seed(seed)
     for weight in sae.parameters():

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import circuit_plugin as cp
+from pipelines.cli import main
 
 import planted
 
@@ -66,7 +67,7 @@ def test_method_options_reach_the_method(circuits):
         ("discover --model ./nowhere --task pairs.csv --out run", "no model folder ./nowhere"),
         ("discover --model training/step-2 --task uneven.csv --out run", "row 26"),
         (f"evaluate {ON} --circuit absent.json", "Cannot read absent.json"),
-        ("audit absent.toml", "Cannot read absent.toml"),
+        ("prune absent.toml", "Cannot read absent.toml"),
     ],
 )
 def test_bad_input_exits_with_2_and_no_traceback(circuits, command, message):
@@ -98,3 +99,19 @@ def test_help_and_mistakes_in_arguments_need_no_heavy_import(command):
     ended = subprocess.run([sys.executable, "-X", "importtime", "-c", script, *command.split()], capture_output=True)
     imported = {line.rpartition("|")[2].strip() for line in ended.stderr.decode().splitlines()}
     assert ended.returncode in (0, 2) and "typer" in imported and not imported & {"numpy", "torch", "dagster"}
+
+
+@pytest.mark.parametrize("command", ["audit", "ui", "worker"])
+def test_without_dagster_its_commands_say_why_in_one_line(command, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "dagster", None)
+    monkeypatch.setattr(sys, "argv", ["circuits", command, "audit.toml"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"`circuits {command}` needs Dagster" in line and "3.14" in line
+
+
+def test_a_commands_output_is_its_result_and_nothing_else(circuits):
+    command = ["-c", "from pipelines.cli import script; script()", *f"discover {ON} --method eap --out run".split()]
+    ended = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "") and ended.stdout.endswith("report.html\n")

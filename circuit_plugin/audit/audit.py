@@ -1,13 +1,11 @@
 """An audit file, and the checkpoints and tasks that it names at the moment when they are first asked for."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -24,8 +22,6 @@ from .store import Store, digest
 
 if TYPE_CHECKING:
     from ..tasks.task import Task
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -160,7 +156,7 @@ def _entries(entries: list[Any], key: str) -> list[tuple[str, dict[str, Any]]]:
     return [(table[key], {name: value for name, value in table.items() if name != key}) for table in tables]
 
 
-def _named(labelled: Iterable[tuple[str, T]]) -> dict[str, T]:
+def _named[T](labelled: Iterable[tuple[str, T]]) -> dict[str, T]:
     named: dict[str, T] = {}
     for label, value in labelled:
         name = base = re.sub(r"[^\w.@-]+", "_", label).strip("._") or "here"

@@ -1,7 +1,5 @@
 """Which finding is whose baseline."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:

@@ -1,11 +1,9 @@
 """The activation caches of an audit. They only save time: any of them can be deleted at any moment."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from ..errors import UnfitCacheError
 from ..files import code_version, sizes
@@ -17,7 +15,6 @@ if TYPE_CHECKING:
     from .audit import Audit
     from .partition import Partition
 
-T = TypeVar("T")
 KIND = "activations"
 
 
@@ -54,7 +51,7 @@ class Cache:
         self.ensure()
         return Activations(self.folder)
 
-    def use(self, work: Callable[[Activations], T]) -> T:
+    def use[T](self, work: Callable[[Activations], T]) -> T:
         """Do `work` with the cache. If that finds it altered, record it again and start over."""
         try:
             return work(self.open())

@@ -1,7 +1,5 @@
 """Find the checkpoints that an audit file names, in folders or on the hub, without reading their weights."""
 
-from __future__ import annotations
-
 import glob
 import math
 import re

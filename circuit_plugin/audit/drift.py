@@ -1,7 +1,5 @@
 """The last step: compare a partition with its baseline, record the finding, and raise any alert."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime

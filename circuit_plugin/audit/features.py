@@ -3,8 +3,6 @@
 Only the feature circuit depends on the task. The other results are stored once for each checkpoint.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from functools import cached_property
@@ -25,7 +23,7 @@ if TYPE_CHECKING:
 CODE = ("audit/features.py", "engine", "evaluation", "features", "graph", "models", "plugin", "tasks")
 FILE_KEYS = ("texts", "annotations", "train", "test", "balanced", "probe")
 TRAINING_KEYS = ("texts", "layers", "kinds", "features", "k", "steps", "sampled_tokens")
-Outcome = tuple[str, Facts, bool]
+type Outcome = tuple[str, Facts, bool]
 """A result's key, its facts, and whether it was reused."""
 
 

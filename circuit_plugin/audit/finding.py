@@ -1,7 +1,5 @@
 """What an audit found for one checkpoint, task and method: a row of the history."""
 
-from __future__ import annotations
-
 import json
 from datetime import datetime
 from typing import Any, Literal

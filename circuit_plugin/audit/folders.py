@@ -1,7 +1,5 @@
 """A checkpoint's files: which of them matter, whether they are all there, and what they hold."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import time
@@ -91,7 +89,7 @@ def _files(folder: Path) -> dict[str, Path]:
     files = _own_files(folder)
     try:
         base = Path(json.loads(files["adapter_config.json"].read_bytes())["base_model_name_or_path"])
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         return files
     return files | {BASE + name: path for name, path in (_own_files(base) if base.is_dir() else {}).items()}
 

@@ -4,8 +4,6 @@ Findings outlive their checkpoints: trainers delete old folders and overwrite `l
 slid along with them would hide a slow decline. Such findings stay, in the state "gone".
 """
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from functools import cached_property
@@ -147,7 +145,7 @@ class History:
                 findings.append(Finding.from_dict(json.loads(content)))
             except NewerFormatError as error:
                 raise InputError(f"Cannot read {self.folder}. {error}") from error
-            except (ValueError, LookupError, TypeError):
+            except ValueError, LookupError, TypeError:
                 continue  # A damaged finding is made again from the stored results.
         return findings
 

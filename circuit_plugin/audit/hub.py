@@ -1,7 +1,5 @@
 """Revisions on the Hugging Face hub, by their metadata alone."""
 
-from __future__ import annotations
-
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The page that shows an audit's findings over its checkpoints."""
 
-from __future__ import annotations
-
 from itertools import groupby, pairwise
 from typing import Any
 from urllib.parse import quote

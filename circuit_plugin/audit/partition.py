@@ -4,15 +4,13 @@ Each step first sees to those before it, and does its own work only if the store
 copies the result to a folder named after the checkpoint, the task and the method, where people look for it.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ..errors import choose
 from ..files import code_version, has_content, write_bytes, write_text
@@ -35,7 +33,6 @@ if TYPE_CHECKING:
     from .finding import Finding
     from .history import History
 
-T = TypeVar("T")
 RUNNING = ("audit/partition.py", "engine", "graph", "models", "plugin", "tasks")
 """The code that decides what a run of the model gives."""
 FILES = {
@@ -273,7 +270,7 @@ class Partition:
     def _unrelated(self, method: str, half: int) -> list[Task]:
         return [task.split(seed=self.audit.settings.seed)[half] for task in self._methods[method].unrelated]
 
-    def _search(self, search: Callable[..., T], method: str) -> T:
+    def _search[T](self, search: Callable[..., T], method: str) -> T:
         chosen = self._methods[method]
         options = {name: load_edges(x) if isinstance(x, Path) else x for name, x in chosen.options.items()}
         if chosen.unrelated:
@@ -281,7 +278,7 @@ class Partition:
         work = partial(search, resume=self.audit.store.folder / "progress", **options)
         return self._run(work, "train", method, chosen.name)
 
-    def _run(self, work: Callable[..., T], part: str, method: str, argument: object) -> T:
+    def _run[T](self, work: Callable[..., T], part: str, method: str, argument: object) -> T:
         """Call `discover`, `evaluate` or the like with the model, the pairs of `part` and their cache."""
         call = partial(work, self.weights.model(), self.pairs(part), argument)
         cached = self._reads_cache(part, method)

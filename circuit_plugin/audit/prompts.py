@@ -1,7 +1,5 @@
 """The first step: a task's usable pairs under one tokenizer, split into training and test pairs."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING

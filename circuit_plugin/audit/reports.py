@@ -1,7 +1,5 @@
 """An audit's pages: a report for each partition and method, and the overview."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING
 

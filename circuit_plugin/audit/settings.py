@@ -1,21 +1,18 @@
 """The keys of an audit file. docs/audits.md describes them."""
 
-from __future__ import annotations
-
 import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ..errors import InputError, choose
 from ..methods.catalogue import DEFAULT_METHOD
 
-T = TypeVar("T")
-Several = Annotated[list[T], BeforeValidator(lambda x: x if isinstance(x, list) else [x]), Field(min_length=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
+type Several[T] = Annotated[list[T], BeforeValidator(lambda x: x if isinstance(x, list) else [x]), Field(min_length=1)]
+type Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class _Table(BaseModel):
@@ -45,7 +42,7 @@ class Celery(_Table):
     backend: str | None = None
 
 
-Count = Annotated[int, Field(ge=1)]
+type Count = Annotated[int, Field(ge=1)]
 
 
 class Saes(_Table):

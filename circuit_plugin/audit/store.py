@@ -4,8 +4,6 @@ A result counts only while its bytes match its receipt, which is written after i
 or a file that is damaged, leaves a result that is simply missing.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -19,7 +17,7 @@ from filelock import FileLock
 from ..files import is_local, make_folder, write_text
 from ..graph.storage import check_format, stamp
 
-Facts = dict[str, Any]
+type Facts = dict[str, Any]
 """What is worth knowing of a result without opening it."""
 
 
@@ -62,7 +60,7 @@ class Entry:
             receipt = json.loads(self.receipt.read_bytes())
             check_format("receipt", receipt)
             return receipt["facts"] if receipt["digest"] == self._seal(receipt["facts"]) else None
-        except (FileNotFoundError, ValueError, LookupError, TypeError):
+        except FileNotFoundError, ValueError, LookupError, TypeError:
             return None
 
     def ensure(self, make: Callable[[Path], Facts]) -> tuple[Facts, bool]:

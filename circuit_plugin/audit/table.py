@@ -1,7 +1,5 @@
 """The history as one tidy Parquet table."""
 
-from __future__ import annotations
-
 import json
 from datetime import datetime
 from pathlib import Path

@@ -1,7 +1,5 @@
 """From a checkpoint's figures and its baseline's to a status and the outcome of each check."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from .baselines import outgrows

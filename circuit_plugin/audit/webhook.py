@@ -1,7 +1,5 @@
 """Tell another service, once, of a failed check or of a checkpoint that could not be audited."""
 
-from __future__ import annotations
-
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """One checkpoint under an audit's settings: what identifies it, and the one model that a process holds."""
 
-from __future__ import annotations
-
 import gc
 from functools import cached_property
 from typing import TYPE_CHECKING, Any

@@ -1,8 +1,5 @@
 """The `circuits` command. Commands import the library when they run, so that `--help` is quick."""
 
-import atexit
-import gc
-
 import typer
 
 from ..errors import InputError
@@ -26,7 +23,6 @@ app.add_typer(features.app, name="features")
 
 def run() -> None:
     """Bad input ends with its message and the exit code 2."""
-    atexit.register(gc.freeze)  # Collecting torch's and transformers' objects would delay the exit by a second.
     try:
         app()
     except InputError as error:

@@ -44,7 +44,7 @@ def check(
         raise Exit(2)
 
 
-def _print_report(report: "Check") -> None:
+def _print_report(report: Check) -> None:
     for sample in report.samples:
         print_facts(_sample_facts(sample))
         out.print()
@@ -83,7 +83,7 @@ def _sample_facts(sample: dict[str, Any]) -> dict[str, str]:
     return facts
 
 
-def _behaviour_facts(found: "Behaviour", ablation: str) -> dict[str, str]:
+def _behaviour_facts(found: Behaviour, ablation: str) -> dict[str, str]:
     other = "corrupted" if ablation == "corrupted" else f"all {ablation}-ablated"
     low, high = found.gap_interval
     facts = {found.metric_name: f"clean {found.clean:.3f}   {other} {found.ablated:.3f}   on {found.pairs:,} pairs"}

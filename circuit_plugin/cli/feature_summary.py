@@ -1,7 +1,5 @@
 """Results on features as people read them in a terminal."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 from rich.table import Table

@@ -34,7 +34,7 @@ class SaeOptions:
     ids: Annotated[list[str] | None, Option("--id", help="Only this SAE of a release. May be repeated.")] = None
     check: Annotated[bool, Option(help="Refuse an SAE that plainly belongs elsewhere.")] = True
 
-    def attach(self, model: "cp.Model", prompts: Any) -> "cp.FeatureModel":
+    def attach(self, model: cp.Model, prompts: Any) -> cp.FeatureModel:
         return cp.attach_saes(model, self.saes, prompts, layers=self.layers, ids=self.ids, check=self.check)
 
 

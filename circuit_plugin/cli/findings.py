@@ -1,7 +1,5 @@
 """An audit's findings as people read them in a terminal."""
 
-from __future__ import annotations
-
 import json
 from itertools import groupby
 from pathlib import Path
@@ -77,7 +75,9 @@ def _print_table(findings: list[Finding]) -> None:
     styles = ["bold", *("red" if each.failed else "yellow" if each.warned else None for each in findings)]
     for (name, status, *figures), style in zip(rows, styles, strict=True):
         cells = [name.ljust(widths[0]) if fits else f"{name}\n", status.ljust(widths[1])]
-        out.print("  ".join([*cells, *map(str.rjust, figures, widths[2:])]).rstrip(), style=style, soft_wrap=True)
+        out.print(
+            "  ".join([*cells, *map(str.rjust, figures, widths[2:], strict=True)]).rstrip(), style=style, soft_wrap=True
+        )
 
 
 def _series(finding: Finding) -> tuple[str, str]:

@@ -58,7 +58,7 @@ class ModelOptions:
     dtype: Annotated[str | None, _model(help="Default: float32 on a CPU, else as stored.")] = None
     remote: Annotated[bool, _model("--remote", help="Run on the NDIF server at NDIF_HOST, with NDIF_API_KEY.")] = False
 
-    def load(self, name: str) -> "Model":
+    def load(self, name: str) -> Model:
         return cp.load(name, **vars(self))
 
 
@@ -75,7 +75,7 @@ class TaskOptions:
     exact_answers: Annotated[bool, _task("--exact-answers", help="Never put a space before an answer.")] = False
     skip_unusable: Annotated[bool, _task("--skip-unusable", help="Leave out, and count, unusable rows.")] = False
 
-    def load(self, name: str) -> "Task":
+    def load(self, name: str) -> Task:
         options = dict(vars(self))
         columns = assignments("--column", options.pop("column"))
         return cp.load_task(name, columns=columns, **options)

@@ -1,7 +1,5 @@
 """Results as people read them in a terminal. Nothing printed here is read as markup."""
 
-from __future__ import annotations
-
 import json
 from typing import TYPE_CHECKING, Any
 

@@ -6,5 +6,6 @@ Attention proper is left to the model: it is handed q, k and v, and the heads' o
 
 This package, and each piece of work for a `Bench`, is sent as source to servers that have only torch, numpy,
 transformers, nnsight and what those need. So it uses no dataclass, named tuple, wrapping decorator, bare
-`super()` or import inside a function, and it imports names rather than modules from the rest of the project.
+`super()`, type parameter or import inside a function, and it imports names rather than modules from the rest of the
+project. It keeps `from __future__ import annotations`, since sending a function evaluates its annotations.
 """

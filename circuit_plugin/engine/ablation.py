@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .bench import Bench, State
     from .network import Network
 
-    Means = list[Float[Tensor, "pos width"]]
+    type Means = list[Float[Tensor, "pos width"]]
     """Outputs as `Run.outputs` lists them, with a row for each position or one row for all."""
 
 

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from .record import Run
 
     T = TypeVar("T")
-    State = dict[str, Any]
-    Work = Callable[..., Iterator[Any]]
+    type State = dict[str, Any]
+    type Work = Callable[..., Iterator[Any]]
 
 NO_GRADIENTS = (
     "This server runs requests in its sandbox, which has no gradients. acdc, exact and evaluation work there, as they "

@@ -6,7 +6,7 @@ is read is empty memory, with no error. Probing the weights out would copy much 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, override
 
 from torch import Tensor
 
@@ -20,24 +20,30 @@ if TYPE_CHECKING:
 class CalledLayer(Layer):
     """All its methods run inside a trace. Those that only attribution needs have no meaning here."""
 
+    @override
     def _read_projections(self, like: Tensor) -> list[int]:
         return [projection(like[:1, :1]).shape[-1] for projection in self.projections]
 
+    @override
     def _arrange(self, like: Tensor) -> None:
         self.out_bias = self.out(like.new_zeros(1, 1, self.n_heads * self.d_head))[0, 0]
 
+    @override
     def _qkv(self, normed: Tensor) -> list[Tensor]:
         return [self.local(projection(normed[None])[0]) for projection in self.projections]
 
+    @override
     def _out(self, heads: Tensor) -> Tensor:
         return self.local(self.out(heads[None])[0])
 
+    @override
     def project_each(
         self, x: Float[Tensor, "unit token d_model"], units: list[int]
     ) -> Float[Tensor, "token unit d_head"]:
         every = self.project(x.flatten(0, 1)).unflatten(0, x.shape[:2])
         return every[range(len(units)), :, units].transpose(0, 1)
 
+    @override
     def sending(self, delta: Float[Tensor, "head token d_head"], heads: list[int]) -> tuple[Tensor, None]:
         alone = delta.new_zeros(*delta.shape[:2], self.n_heads, self.d_head)
         alone[range(len(heads)), :, heads] = delta

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
     from .network import Network
 
-    Vectors = Float[Tensor, "row width"]
-    Strengths = Float[Tensor, "row feature"]
+    type Vectors = Float[Tensor, "row width"]
+    type Strengths = Float[Tensor, "row feature"]
 
 
 class Coder:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from .feature_bench import FeatureBench
 
-    Nodes = dict[str, Any]
+    type Nodes = dict[str, Any]
     """For each site, a row of (group, feature) for each of its nodes. The error is the feature after the last."""
 
 

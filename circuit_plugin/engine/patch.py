@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .plan import Plan
     from .record import Run
 
-    Change = tuple[str, int, list[int] | None, Tensor]
+    type Change = tuple[str, int, list[int] | None, Tensor]
     """A list of `Run`, an index into it, the heads or units that changed, and their first rows."""
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..tasks.encoding import Example
     from .network import Network
 
-    Visit = Callable[[str, Tensor], Tensor]
+    type Visit = Callable[[str, Tensor], Tensor]
 
 
 def whole_batch(net: Network, examples: list[Example], side: str = "clean") -> Batch:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .model import FeatureModel
 
 REGULARISATION = 1.0
-"""scikit-learn's C, on vectors whose variance is 1 for each dimension on average."""
+"""scikit-learn's alpha, on vectors whose variance is 1 for each dimension on average."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Probe:
                 f"A {type(linear).__name__} is no linear probe. Give a torch.nn.Linear or a fitted classifier."
             )
         if len(weight) == 1:
-            weight, bias = np.concatenate([0 * weight, weight]), np.append(0, bias)
+            weight, bias = np.concatenate([0 * weight, weight]), np.concatenate([0 * bias, bias])
         names = tuple(map(str, range(len(weight)) if classes is None else classes))
         return cls(np.array(weight, dtype=np.float64), np.array(bias, dtype=np.float64), names, site, pooling)
 
@@ -87,7 +87,7 @@ class Probe:
         mean = vectors.mean(0, dtype=np.float64)
         scale = float(np.sqrt(np.mean((vectors - mean) ** 2))) or 1.0
         found = cls.of(
-            LogisticRegression(C=REGULARISATION, max_iter=2000).fit((vectors - mean) / scale, labels), site, pooling
+            LogisticRegression(alpha=REGULARISATION, max_iter=2000).fit((vectors - mean) / scale, labels), site, pooling
         )
         return cls(found.weight / scale, found.bias - found.weight @ mean / scale, found.classes, site, pooling)
 

@@ -17,7 +17,7 @@ import xxhash
 from torch import Tensor
 
 from ..engine.places import place_of
-from ..errors import InputError, choose, listing
+from ..errors import InputError, choose, listing, need_extra
 from ..files import as_path, local_copy
 from .names import SITE, site_of_hook
 
@@ -80,6 +80,7 @@ def _each(source: Any, layers: set[int] | None, ids: list[str] | None) -> Iterat
         for each in source:
             yield from _each(each, layers, ids)
     elif isinstance(source, str | os.PathLike) or hasattr(source, "fs"):
+        need_extra("saes", "sae_lens", "Loading SAEs")
         folder = as_path(source)
         loaded = _from_folder(folder) if folder.is_dir() else _from_release(str(source), layers, ids)
         yield from ((None, sae) for sae in loaded)

@@ -15,7 +15,7 @@ import torch
 from ..engine.matmul import has_bfloat16
 from ..engine.places import KINDS, place_of
 from ..engine.sites import ordinary_rows, read_sites, whole_batch
-from ..errors import InputError, choose, listing, whole_number
+from ..errors import InputError, choose, listing, need_extra, whole_number
 from ..files import PathLike, is_local, make_folder, refuse_without_room, write_bytes
 from ..plugin.budget import token_bytes
 from ..plugin.experiment import Experiment
@@ -66,6 +66,7 @@ def train_saes(
         steps: Of 512 tokens each.
         sampled_tokens: How much text to sample from the model as well. The default is 40,000 without `texts`.
     """
+    need_extra("saes", "sae_lens", "Training SAEs")
     sites, out = default_sites(model, layers, kinds), make_folder(folder)
     for site in sites:
         refuse_absent(model, site)

@@ -12,7 +12,7 @@ from .graph import Graph
 
 FORMAT_VERSION = 1
 
-Provenance = dict[str, Any]
+type Provenance = dict[str, Any]
 
 
 def has_signed_scores(provenance: Provenance) -> bool:

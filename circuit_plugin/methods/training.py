@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from ..engine.bench import Bench, State
     from ..tasks.encoding import Example
 
-    Forward = Callable[["Prepared"], Float[Tensor, "answer d_model"]]
-    Loss = Callable[["Prepared", Tensor], Float[Tensor, "pair"]]
+    type Forward = Callable[[Prepared], Float[Tensor, "answer d_model"]]
+    type Loss = Callable[[Prepared, Tensor], Float[Tensor, "pair"]]
 
 
 class Prepared:

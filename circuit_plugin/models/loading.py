@@ -13,9 +13,9 @@ import torch
 import xxhash
 from accelerate.utils import align_module_device, has_offloaded_params
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import find_adapter_config_file, has_file, is_peft_available, logging
+from transformers.utils import find_adapter_config_file, has_file, logging
 
-from ..errors import InputError, choose, listing
+from ..errors import InputError, choose, listing, need_extra
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
@@ -128,8 +128,7 @@ def load_weights(name: str, revision: str | None, device: Any, dtype: Any, vocab
 
 
 def _with_adapter(model: Any, name: str, revision: str | None, vocab_size: int) -> Any:
-    if not is_peft_available():
-        raise InputError(f"{name} is a PEFT adapter. Install peft to load it.")
+    need_extra("peft", "peft", f"The adapter {name}")
     if not has_file(name, "adapter_model.safetensors", revision=revision):
         raise InputError(f"{name} has no adapter_model.safetensors. Save the adapter in that format.")
     from peft import PeftModel, load_peft_weights

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
+from .. import __version__
 from ..engine.ablation import add_up
 from ..engine.batch import unscored
 from ..engine.bench import as_arrays
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from .activations import Activations
     from .model import Model
 
+LIBRARIES = ("nnsight", "transformers", "torch")
 DECIDING = ("examples", "metric", "graph", "ablation", "means")
 """The parts of a setup that decide a result."""
 
@@ -233,7 +235,7 @@ class Experiment:
             "bos": "one BOS first" if task.bos and self.model.tokenizer.bos_token_id is not None else "none added",
             "chat": task.chat,
             "key_value_inputs": "one for each key-value head",
-            "versions": {name: version(name) for name in ("circuit-plugin", "nnsight", "transformers", "torch")},
+            "versions": {"circuit-plugin": __version__} | {name: version(name) for name in LIBRARIES},
         }
 
     def data_digest(self) -> str:

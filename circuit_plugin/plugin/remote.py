@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, override
 
 import xxhash
 from nnsight import TransformersModel
@@ -49,24 +49,30 @@ class RemoteModel(Model):
         self.client.spec = self.spec
 
     @property
+    @override
     def remote(self) -> bool:
         return True
 
     @property
+    @override
     def gradients(self) -> bool:
         return self.client.facts["gradients"]
 
     @property
+    @override
     def itemsize(self) -> int:
         return 2 if "16" in self.client.facts["dtype"] else 4
 
+    @override
     def self_check(self, tokens: list[int]) -> str | None:
         self.client.facts = self.client.ask(greet, lambda: (self.spec, tokens))
         return self.client.facts["fault"]
 
+    @override
     def host(self, weights: str) -> Client:
         return self.client
 
+    @override
     def identity(self) -> dict[str, Any]:
         facts = self.client.facts
         weights = xxhash.xxh3_128_hexdigest(repr((self.name, self.revision, facts["weights"])).encode())
@@ -85,6 +91,7 @@ class RemoteModel(Model):
     def generate(self, *inputs: Any, **options: Any) -> Any:
         raise self._local_only()
 
+    @override
     def engine(self, weights: str | None = None) -> Network:
         raise self._local_only()
 

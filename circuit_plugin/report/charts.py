@@ -1,7 +1,5 @@
 """The charts of reports."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import matplotlib as mpl

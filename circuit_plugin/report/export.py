@@ -1,7 +1,5 @@
 """`export`: a circuit in the form that another tool, or a paper, takes."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

@@ -1,7 +1,5 @@
 """`draw`: a circuit, or its curves, as a figure for a paper."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A circuit as boxes and curves, in pixels with the input at the bottom. The page and the figures both draw this."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +11,7 @@ from ..engine.places import place_of
 from ..features.names import Node
 from ..graph import Circuit
 
-Drawing = dict[str, Any]
+type Drawing = dict[str, Any]
 """`nodes` (name, label, kind, x, y, width), `links` (edge, source, target, port, points), `rows`, `width`, `height`."""
 
 COLUMN, ROW, BOX, HALF_HEIGHT, MARGIN = 62, 54, 44, 10, 64

@@ -1,7 +1,5 @@
 """Pages that open offline, each one file. Jinja escapes all text, and scripts set it only as text."""
 
-from __future__ import annotations
-
 import json
 from functools import cache
 from pathlib import Path

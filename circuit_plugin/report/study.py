@@ -1,7 +1,5 @@
 """`study`: all the measurements that a report shows of one circuit."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A result in plain sentences: the verdict, and a paragraph of methods for a paper."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..errors import counted

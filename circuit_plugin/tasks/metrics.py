@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from jaxtyping import Bool, Float
 
-    MetricFunction = Callable[[Float[Tensor, "answer vocab"], "Target"], Float[Tensor, "answer"]]
+    type MetricFunction = Callable[[Float[Tensor, "answer vocab"], Target], Float[Tensor, "answer"]]
 
 
 class Target:

@@ -22,8 +22,8 @@ TASK_ADVICE = (
     "Call the column of clean prompts `clean`, or say which it is with columns={'clean': NAME} (--column clean=NAME)."
 )
 
-Records = list[tuple[int, Mapping[str, Any]]]
-IsPrompt = Callable[[str], bool]
+type Records = list[tuple[int, Mapping[str, Any]]]
+type IsPrompt = Callable[[str], bool]
 """Whether a column of this name holds clean prompts: how the header is told from a title."""
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 ABLATIONS = ("corrupted", "mean", "position-mean", "zero")
 
-Messages = tuple[tuple[str, str], ...]
+type Messages = tuple[tuple[str, str], ...]
 """A conversation, as (role, content)."""
 
 

@@ -19,7 +19,7 @@ from .task import Pair, Task
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(\.other)?\}")
 
-Word = tuple[str, ...]
+type Word = tuple[str, ...]
 """A word's forms: one, or two of which each pair uses the first or the second."""
 
 

@@ -7,8 +7,11 @@ import sys
 import time
 from pathlib import Path
 
-import dagster as dg
 import pytest
+
+pytest.importorskip("dagster")
+
+import dagster as dg
 
 from circuit_plugin.audit import folders
 from pipelines.automation import ABANDONED_SECONDS

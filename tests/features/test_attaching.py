@@ -1,6 +1,7 @@
 """Attached SAEs are sae-lens's own, at the right places, and leave the model's output alone."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -103,6 +104,7 @@ def test_an_sae_of_heads_with_folded_biases_sees_what_a_folded_model_gives():
 
 
 def test_trained_saes_fit_their_own_sites_and_are_refused_at_others(tmp_path):
+    pytest.importorskip("sae_lens")
     model, texts = tiny.model(), [row["clean"] for row in tiny.rows(200)]
     options = {"kinds": ["z", "a", "r"], "features": 64, "k": 8, "steps": 150, "sampled_tokens": 500}
     folder = cp.train_saes(model, tmp_path / "saes", texts, **options)
@@ -133,6 +135,7 @@ def test_trained_saes_fit_their_own_sites_and_are_refused_at_others(tmp_path):
     ],
 )
 def test_what_cannot_be_attached_is_named(make, message):
+    pytest.importorskip("sae_lens")
     with pytest.raises(cp.InputError, match=message):
         attach(tiny.model(), make())
 
@@ -178,3 +181,10 @@ def test_a_few_huge_tokens_do_not_count_towards_explained_variance():
     explained = 1 - (x - made["input"](x)).square().sum() / (x - x.mean(0)).square().sum()
     features = cp.attach_saes(cp.load(module, tokenizer=tiny.tokenizer()), made, [TEXT], check=False)
     assert features.fit["input"].explained_variance == pytest.approx(explained.item(), rel=1e-3)
+
+
+def test_without_sae_lens_the_pip_command_is_named(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "sae_lens", None)
+    for call in (lambda: cp.train_saes(tiny.model(), tmp_path), lambda: cp.attach_saes(tiny.model(), tmp_path, ["a"])):
+        with pytest.raises(cp.InputError, match=r'needs sae-lens.*pip install ".\[saes\]"'):
+            call()

@@ -23,6 +23,7 @@ def passages(names):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    pytest.importorskip("sae_lens")
     folder = tmp_path_factory.mktemp("saes")
     return cp.train_saes(planted.model(0), folder, passages(planted.NAMES), layers=[0], kinds=["m"], **TRAINING)
 
@@ -41,6 +42,7 @@ def test_clusters_recover_planted_behaviours_each_with_its_circuit(trained, by):
 
 
 def test_the_commands_equal_the_audit(circuits):
+    pytest.importorskip("sae_lens")
     Path("texts.txt").write_text("\n\n".join(passages(planted.NAMES)))
     on, options = "--model training/step-2", " ".join(f"--{name} {value}" for name, value in TRAINING.items())
     assert circuits(f"features train {on} --texts texts.txt --layer 0 --kind m {options} --out saes")[0] == 0

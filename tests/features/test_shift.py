@@ -81,7 +81,7 @@ def test_a_probe_of_ones_own_and_more_than_two_classes(features, biographies):
     texts, labels = [row["text"] for row in rows], [row["label"] + row["spurious"] for row in rows]
     vectors = pooled(features, texts, "r0", "mean")
     for classes in (labels, [row["label"] for row in rows]):
-        fitted = LogisticRegression(C=100).fit(vectors, classes)
+        fitted = LogisticRegression(alpha=0.01).fit(vectors, classes)
         linear = torch.nn.Linear(24, len(fitted.coef_))
         linear.weight.data, linear.bias.data = torch.tensor(fitted.coef_), torch.tensor(fitted.intercept_)
         for probe in (cp.Probe.of(fitted, "r0"), cp.Probe.of(linear, "r0", classes=fitted.classes_)):
@@ -91,8 +91,7 @@ def test_a_probe_of_ones_own_and_more_than_two_classes(features, biographies):
 
 
 def test_labelled_texts_as_people_keep_them(biographies, tmp_path):
-    import datasets
-
+    datasets = pytest.importorskip("datasets.arrow_dataset")
     rows = biographies[1]
     expected = cp.load_labelled(rows)
     lines = [

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import huggingface_hub
 import nnsight
-import peft
 import pytest
 import torch
 import transformers
@@ -45,6 +44,7 @@ def test_a_cpu_computes_in_float32_unless_asked(tmp_path):
 
 
 def test_an_unmerged_adapter_with_added_tokens_equals_the_merged_model(tmp_path):
+    peft = pytest.importorskip("peft")
     base = transformers.AutoModelForCausalLM.from_pretrained(saved(tmp_path / "base"))
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens([f"<extra{number}>" for number in range(tiny.VOCABULARY + 3 - len(tokenizer))])
@@ -94,6 +94,7 @@ def test_each_revision_has_its_own_weights_and_its_own_key_in_an_audit(revisions
 
 
 def test_an_adapter_is_put_on_the_revision_that_it_names(revisions, tmp_path):
+    peft = pytest.importorskip("peft")
     base = transformers.AutoModelForCausalLM.from_pretrained("team/model", revision="step1000")
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"]), revision="step1000")
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
@@ -101,6 +102,7 @@ def test_an_adapter_is_put_on_the_revision_that_it_names(revisions, tmp_path):
 
 
 def test_the_digest_tells_adapters_and_configs_apart():
+    peft = pytest.importorskip("peft")
     adapted = peft.get_peft_model(tiny.module("llama"), peft.LoraConfig(r=2, target_modules=["v_proj"]))
     model = cp.load(adapted, tokenizer=tiny.tokenizer())
     on = model.identity()["weights"]

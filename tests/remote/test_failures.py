@@ -86,8 +86,7 @@ def test_a_missing_key_and_a_server_that_is_down(answering, saved, monkeypatch):
 
 
 def test_an_audit_that_is_refused_keeps_the_key_out_of_its_output_and_out_of_dagster(answering, circuits):
-    import dagster as dg
-
+    dg = pytest.importorskip("dagster")
     from pipelines.definitions import audit_definitions
 
     answering(400, f"Invalid API key format: '{KEY}'.")

@@ -4,8 +4,6 @@ import csv
 import io
 import json
 
-import datasets
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -52,8 +50,8 @@ SAVED = {
     "joined.csv": delimited(ROWS[:2]) + delimited(ROWS[2:]),
     "lines.jsonl": "\n\n".join(map(json.dumps, ROWS)),
     "spread.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
-    "columns.json": json.dumps(pd.DataFrame(ROWS).to_dict("list")),
-    "pandas.json": pd.DataFrame(ROWS).to_json(),
+    "columns.json": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+    "pandas.json": json.dumps({name: dict(enumerate(row[name] for row in ROWS)) for name in ROWS[0]}),
     "list.json": "\ufeff" + json.dumps(ROWS),
 }
 
@@ -66,6 +64,7 @@ def test_every_way_of_saving_gives_the_same_scores(tmp_path, name):
 
 
 def test_tables_in_memory_and_parquet(tmp_path):
+    pd, datasets = pytest.importorskip("pandas"), pytest.importorskip("datasets.arrow_dataset")
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "pairs.parquet")
     for source in (
         pd.DataFrame(ROWS),
