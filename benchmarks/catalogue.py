@@ -15,6 +15,7 @@ BENCHMARKS = {
     **dict.fromkeys(["feature-circuits", "feature-speed", "behaviours"], "features"),
     "shift": "shift",
     "report": "reports",
+    "gpu": "gpu",
 }
 QUICK = ["speed", "growth", "mask-step", "lengths"]
 
