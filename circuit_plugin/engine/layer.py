@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from jaxtyping import Float
 
+    from .batch import Batch
+
 
 class Layer:
     """Built inside a trace. Results come back in the wide type, on the device of the first block."""
@@ -133,19 +135,21 @@ class Layer:
             self._kept[key] = value
         return value
 
-    def attend(self, qkv: Float[Tensor, "pair pos unit d_head"]) -> Float[Tensor, "pair_pos head d_head"]:
-        """Let the model's attention run on these q, k and v, and skip the rest of the block."""
+    def attend(
+        self, batch: Batch, qkv: Float[Tensor, "row unit d_head"], rows: int
+    ) -> Float[Tensor, "row head d_head"]:
+        """Let the model's attention run on these q, k and v, and skip the rest of the block. Gives the first `rows`."""
         if self.interleaved:
-            qkv = qkv[:, :, self.units_by_slot]
+            qkv = qkv[:, self.units_by_slot]
         blank = self.attention_norm.input
         self.attention_norm.skip(blank)
-        for projection, part in zip(self.projections, qkv.flatten(2).split(self.widths, -1), strict=True):
-            projection.skip(part)
+        for projection, part in zip(self.projections, qkv.flatten(1).split(self.widths, -1), strict=True):
+            projection.skip(batch.spread(part))  # A tensor of its own, which the model may change in place.
         heads = self.out.input
         self.out.skip(blank)
         for module in [self.mlp_norm] * (self.mlp_norm is not self.attention_norm) + self.mlp_parts:
             module.skip(module.input)
-        return heads.reshape(-1, self.n_heads, self.d_head)
+        return batch.gather(heads.reshape(-1, self.n_heads, self.d_head), rows)
 
     def rescale(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token head d_head"]:
         """Heads' outputs as they are recorded: where a norm follows attention, with this run's scale."""
@@ -158,13 +162,31 @@ class Layer:
         """What recorded heads, and the output bias, add to the residual stream."""
         return self._into_residual(self._out(self.local(heads).flatten(1)))
 
-    def mlp(self, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
-        """What the MLP adds to the residual stream when it reads `x`."""
-        x = self.mlp_norm(self.local(x)[None])
-        with self.frozen:
-            for part in self.mlp_parts:
+    def attention_through(self, heads: Float[Tensor, "token head d_head"], visit: Callable[[Tensor], Tensor]) -> Tensor:
+        """What attention adds to the residual stream, if `visit` may replace its own output first."""
+        own = visit(self.summable(self._out(self.local(heads).flatten(1))))
+        return self.followed("a", own)
+
+    def followed(self, sublayer: str, own: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
+        """What attention ("a") or the MLP ("m") adds to the residual stream, if this is its own output."""
+        if self.post_norm is None:
+            return self._added(own)
+        return self._added((self.post_norm if sublayer == "a" else self.mlp_parts[-1])(self.local(own)[None])[0])
+
+    def mlp(
+        self, x: Float[Tensor, "token d_model"], visit: Callable[[Tensor], Tensor] | None = None
+    ) -> Float[Tensor, "token d_model"]:
+        """What the MLP adds to the residual stream when it reads `x`. `visit` may replace its own output first."""
+        x, last = self.mlp_norm(self.local(x)[None]), len(self.mlp_parts) - 1 - (self.post_norm is not None)
+        for place, part in enumerate(self.mlp_parts):
+            with self.frozen:
                 x = part(x)
-        return self.summable(x[0] if self.residual_scale == 1 else x[0] * self.residual_scale)
+            if visit is not None and place == last:
+                x = self.local(visit(self.summable(x[0])))[None]
+        return self._added(x[0])
+
+    def _added(self, x: Tensor) -> Tensor:
+        return self.summable(x if self.residual_scale == 1 else x * self.residual_scale)
 
     def _into_residual(self, x: Tensor) -> Tensor:
         x = self.summable(x if self.post is None else x * self.post.gain)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 SHORT_PROMPT = 128
 """Up to this many tokens, a CPU's fused attention kernel is slower in bfloat16 than the plain one."""
+EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 
 
 class Network:
@@ -41,7 +42,15 @@ class Network:
         self.n_units = self.n_heads + 2 * spec["n_kv_heads"]
         self.n_senders, self.n_receivers = spec["valid"].shape
         self.buffers: dict[str, Tensor] = {}
-        self.cpu_bfloat16 = False
+        self.cpu_bfloat16 = self.autocasts = False
+        # A checkpoint that was saved during training may still ask for outputs that skipped modules cannot give.
+        config = model._module.config
+        asked = [
+            name for name in EXTRA_OUTPUTS if any(getattr(x, name, False) for x in (config, config.get_text_config()))
+        ]
+        self.options = dict.fromkeys(["use_cache", *asked], False) | (
+            {} if config.return_dict else {"return_dict": True}
+        )
 
     def __enter__(self) -> Network:
         module = self.model._module
@@ -57,6 +66,7 @@ class Network:
         with ExitStack() as undo:
             undo.enter_context(torch.inference_mode(False))
             undo.enter_context(torch.no_grad())
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
             # Autocast would round the sums that must stay in float32. In a sandbox no weight shows its device.
             for kind in {weight.device.type for weight in module.parameters()} - {"meta"} | {"cpu", "cuda"}:
                 undo.enter_context(torch.autocast(kind, enabled=False))
@@ -80,6 +90,8 @@ class Network:
 
     def _inspect(self) -> None:
         like = self.blocks[0].input
+        self.autocasts = torch.is_autocast_enabled(like.device.type)
+        torch.set_autocast_enabled(like.device.type, False)
         self.dtype, self.device, self.d_model = wide(like.dtype), like.device, like.shape[-1]
         self.cpu_bfloat16 = like.dtype == torch.bfloat16 and has_bfloat16(like.device)
         self.frozen = Frozen(self.model._module, self.packed)
@@ -103,7 +115,10 @@ class Network:
     def _trace(self, ids: Tensor, body: Callable[[], Any], unembed: bool) -> Any:
         # Stopping the trace early would raise an exception, whose frames keep tensors until a collection.
         results = []
-        with self.model.trace(input_ids=ids, use_cache=False):
+        with self.model.trace(input_ids=ids, **self.options):
+            if self.autocasts:
+                # A Trainer wraps the forward pass in autocast. That wrapper puts its own state back when it ends.
+                torch.set_autocast_enabled(self.blocks[0].input.device.type, False)
             results.append(body())
             if not unembed:
                 self.unembedding.skip(self.unembedding.input[:, :1, :1])

@@ -69,7 +69,7 @@ def patch(
                     qkv[: rows(everywhere), units] = projected = layer.project_each(inputs, units)
                     note(("qkv", index, units, projected))
                 count = rows(step.heads_everywhere)
-                heads = layer.rescale(batch.gather(layer.attend(batch.spread(qkv)), count))[:, step.heads]
+                heads = layer.rescale(layer.attend(batch, qkv, count))[:, step.heads]
                 note(("heads", index, step.heads, heads))
                 delta = layer.summable(heads) - layer.summable(reference.heads[index][:count, step.heads])
                 stream.send(*layer.sending(delta.transpose(0, 1), step.heads))

@@ -1,6 +1,6 @@
 """Where a site stands in the model. Drawings sort sites too, so this imports no torch."""
 
-KINDS = ("z", "a", "mid", "m", "r")
+KINDS = ("z", "ao", "a", "mid", "mo", "m", "r")
 """In the order in which a block computes them."""
 
 

@@ -68,7 +68,7 @@ def record(
             if prefixes is not None and len(prefixes[index]):
                 qkv = torch.cat([qkv, prefixes[index]])
             rows = count if whole or layer is not net.layers[-1] else batch.n_answers
-            heads = layer.rescale(batch.gather(layer.attend(batch.spread(qkv)), rows))
+            heads = layer.rescale(layer.attend(batch, qkv, rows))
             attended = residual[:rows] + layer.attention_output(heads)
             # A slice is a tensor of its own, so its gradient is that of the MLP's branch alone.
             mlp_input = (residual if net.spec["parallel"] else attended)[:rows]

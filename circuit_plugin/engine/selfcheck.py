@@ -15,16 +15,20 @@ from .record import Run, record
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from contextlib import AbstractContextManager
 
     from .network import Network
 
 NOT_FINITE = "its own logits are not finite"
+COUPLED_HEADS = "one head's q, k or v input reaches other heads"
 
 
-def fault_of(net: Network, tokens: list[int], passed: Callable[[Network], None] | None = None) -> str | None:
-    """Open `net` and check it. If nothing is wrong, call `passed` before closing it."""
+def fault_of(
+    engine: AbstractContextManager[Network], tokens: list[int], passed: Callable[[Network], None] | None = None
+) -> str | None:
+    """Open the engine and check it. If nothing is wrong, call `passed` before closing it."""
     try:
-        with net:
+        with engine as net:
             fault = self_check(net, tokens)
             if fault is None and passed is not None:
                 passed(net)
@@ -94,24 +98,28 @@ def _check_norms(net: Network, run: Run, tolerance: float) -> str | None:
 
 
 def _check_units(net: Network, batch: Batch, run: Run) -> str | None:
-    """Changing one q, k or v vector must change its own head, or group of heads, alone."""
-    layer, n_kv_heads = net.layers[0], net.spec["n_kv_heads"]
+    """In every layer, changing one q, k or v vector must change its own head, or group of heads, alone."""
+    n_kv_heads = net.spec["n_kv_heads"]
     group = net.n_heads // n_kv_heads
     generator = torch.Generator().manual_seed(0)
-    qkv = torch.randn(run.qkv[0].shape, generator=generator).to(run.qkv[0])
+    qkv, other = torch.randn(2, *run.qkv[0].shape, generator=generator).to(run.qkv[0])
 
     def attend(values: Tensor) -> Tensor:
-        return net.trace(batch.clean, lambda: layer.attend(batch.spread(values)))
+        def forward() -> list[Tensor]:
+            net.take_input()
+            return [layer.attend(batch, layer.local(values), batch.n_rows).cpu() for layer in net.layers]
+
+        return torch.stack(net.trace(batch.clean, forward))
 
     before = attend(qkv)
     owners = {net.n_heads - 1: [net.n_heads - 1], net.n_heads: list(range(group))}
     owners[net.n_heads + n_kv_heads] = list(range(group))
     for unit, expected in owners.items():
         changed = qkv.clone()
-        changed[:, unit] = -changed[:, unit]
-        moved = (attend(changed) != before).any(2).any(0).cpu().numpy()
-        if np.flatnonzero(moved).tolist() != expected:
-            return "one head's q, k or v input reaches other heads"
+        changed[:, unit] = 3 * other[:, unit]  # Another size too, which a norm across heads would pass on.
+        for moved in (attend(changed) != before).any(dim=(1, 3)).numpy():
+            if np.flatnonzero(moved).tolist() != expected:
+                return COUPLED_HEADS
     return None
 
 

@@ -2,10 +2,12 @@
 
 Sites are `input` and, for layer 3: `z3` (the heads' outputs, before their projection), `a3` (what attention adds),
 `mid3` (the residual stream after that), `m3` (what the MLP adds) and `r3` (the residual stream after the block).
+`ao3` and `mo3` are the own outputs of attention and the MLP, before any norm or multiplier that follows them.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,11 +54,13 @@ def run_sites(
         net.bypass(net.layers[:first])
         for index in range(first, last):
             layer = net.layers[index]
-            heads = batch.gather(layer.attend(batch.spread(layer.project(residual))), batch.n_rows)
+            heads = layer.attend(batch, layer.project(residual), batch.n_rows)
             heads = layer.local(visit(f"z{index}", layer.summable(heads).flatten(1))).view(heads.shape)
-            attention = visit(f"a{index}", layer.attention_output(layer.rescale(heads)))
+            attention = visit(f"a{index}", layer.attention_through(heads, partial(visit, f"ao{index}")))
             middle = visit(f"mid{index}", residual + attention)
-            mlp = visit(f"m{index}", layer.mlp(residual if net.spec["parallel"] else middle))
+            mlp = visit(
+                f"m{index}", layer.mlp(residual if net.spec["parallel"] else middle, partial(visit, f"mo{index}"))
+            )
             residual = visit(f"r{index}", middle + mlp)
         net.bypass(net.layers[max(first, last) :])
         return residual

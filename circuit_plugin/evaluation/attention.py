@@ -33,15 +33,17 @@ def attention(
 def _patterns(bench: Bench, state: State, heads: list[tuple[int, int]], queries: int) -> Iterator[None]:
     net, end = bench.net, bench.examples[0]["positions"][0] + 1
     batch, d_head = whole_batch(net, bench.examples), net.layers[0].d_head
-    vectors = [batch.spread(qkv) for qkv in record(net, batch).qkv]
+    vectors = record(net, batch).qkv
 
     def marked(start: int) -> torch.Tensor:
-        marks = torch.arange(batch.width)[:, None] == start + torch.arange(d_head)
+        marks = batch.position.cpu()[:, None] == start + torch.arange(d_head)
         outputs = []
         for layer, qkv in zip(net.layers, vectors, strict=True):
             qkv = qkv.clone()
-            qkv[:, :, -net.spec["n_kv_heads"] :] = marks[:, None].to(qkv)
-            outputs.append(layer.attend(qkv)[max(0, end - queries) : end].float().cpu())
+            qkv[:, -net.spec["n_kv_heads"] :] = marks[:, None].to(qkv)
+            outputs.append(
+                batch.spread(layer.attend(batch, qkv, batch.n_rows))[0, max(0, end - queries) : end].float().cpu()
+            )
         return torch.stack([outputs[layer][:, head] for layer, head in heads])
 
     parts = [net.trace(batch.clean, lambda start=start: marked(start)) for start in range(0, end, d_head)]  # type: ignore[misc]

@@ -49,7 +49,14 @@ def site_width(model: Any, site: str) -> int:
     return heads_width(config) if site.startswith("z") else config.get_text_config().hidden_size
 
 
+def rescales(model: Any) -> bool:
+    """Whether a norm or a multiplier follows attention and the MLP."""
+    return model.graph.coupled or model.spec["residual_scale"] != 1
+
+
 def refuse_absent(model: Any, site: str) -> None:
+    if site.startswith(("ao", "mo")) and not rescales(model):
+        raise InputError(f"Nothing follows the sublayers of {model.name}, so its {site} is {site.replace('o', '')}.")
     if place_of(site)[0] >= model.graph.n_layers or (site.startswith("mid") and model.graph.parallel):
         raise InputError(f"{model.name} has no site {site}: it has {model.graph}. Choose its own sites and SAEs.")
 
@@ -101,7 +108,7 @@ def _rivals(model: Any, site: str) -> list[str]:
     """The site itself, then those that it is most easily taken for."""
     layer, kind = place_of(site)
     places = [(layer + step, KINDS[kind]) for step in (-1, 1)] + [
-        (max(0, layer), each) for each in ("z", "a", "m", "r")
+        (max(0, layer), each) for each in ("z", "a", "m", "r", *["ao", "mo"] * rescales(model))
     ]
     names = [
         "input" if place == (-1, "r") else f"{place[1]}{place[0]}"

@@ -12,7 +12,7 @@ from ..plugin.budget import token_bytes
 from ..plugin.experiment import Experiment, check_model
 from .attribution import connect, rank
 from .evaluation import evaluate
-from .fit import Fit, check_sites, measure_fit, refuse_misfits
+from .fit import Fit, check_sites, measure_fit, refuse_misfits, rescales
 from .reading import activations, describe, logits
 from .saes import Sae, load_saes
 from .texts import start_token
@@ -103,7 +103,7 @@ def attach_saes(
         check: Refuse an SAE that plainly belongs to another site or model.
     """
     check_model(model)
-    features = FeatureModel(model, load_saes(source, layers, ids))
+    features = FeatureModel(model, load_saes(source, layers, ids, rescales(model)))
     check_sites(features)
     features.fit.update(measure_fit(features, prompts))
     if check:

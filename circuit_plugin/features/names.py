@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..errors import InputError
 
-SITE = r"input|(?:z|a|mid|m|r)(?:0|[1-9][0-9]*)"
+SITE = r"input|(?:z|ao|a|mid|mo|m|r)(?:0|[1-9][0-9]*)"
 _NODE = re.compile(rf"({SITE})\.(?:([fn])([0-9]{{1,9}})|error)(?:@(.+))?", re.DOTALL)
 _HOOKS = {
     "hook_resid_post": "r",
@@ -15,9 +15,11 @@ _HOOKS = {
     "hook_attn_out": "a",
     "hook_mlp_out": "m",
     "attn.hook_z": "z",
+    "attn.hook_out": "ao",
+    "mlp.hook_out": "mo",
 }
 # TransformerLens's newer names for the same places.
-_ALIASES = {"hook_out": "r", "attn.hook_out": "a", "mlp.hook_out": "m", "attn.o.hook_in": "z"}
+_ALIASES = {"hook_out": "r", "attn.o.hook_in": "z"}
 _PAPER = {"resid": "r", "attn": "a", "mlp": "m"}
 
 
@@ -49,8 +51,11 @@ class Node(NamedTuple):
         return cls(found[1], int(found[3]) if found[3] else None, found[4], found[2] == "n")
 
 
-def site_of_hook(hook: str) -> str:
-    """The site that a TransformerLens hook name stands for."""
+def site_of_hook(hook: str, rescales: bool) -> str:
+    """The site that a TransformerLens hook name stands for.
+
+    Unless the model `rescales` its sublayers' outputs, by a norm or a multiplier, those are just what they add.
+    """
     if hook == "hook_embed":
         return "input"
     if found := re.fullmatch(r"blocks\.([0-9]+)\.(.+)", hook):
@@ -58,7 +63,7 @@ def site_of_hook(hook: str) -> str:
         if found[2] in ("hook_resid_pre", "hook_in"):
             return f"r{layer - 1}" if layer else "input"
         if kind := (_HOOKS | _ALIASES).get(found[2]):
-            return f"{kind}{layer}"
+            return f"{kind if rescales else kind.removesuffix('o')}{layer}"
     raise InputError(
         f"An SAE of {hook!r} cannot be attached. Use those of the embedding, the residual stream, the heads' outputs "
         "(hook_z), or the output of attention or an MLP. If it is one of those, give a mapping, such as {'r3': sae}."

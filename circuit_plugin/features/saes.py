@@ -17,9 +17,10 @@ import xxhash
 from torch import Tensor
 
 from ..engine.places import place_of
-from ..errors import InputError, choose, listing, need_extra
+from ..errors import InputError, choose, need_extra
 from ..files import as_path, local_copy
 from .names import SITE, site_of_hook
+from .releases import choose_ids
 
 ARCHITECTURES = ("standard", "gated", "topk", "jumprelu")
 WEIGHTS = "sae_weights.safetensors"
@@ -51,15 +52,16 @@ class Sae:
         return digest.hexdigest()
 
 
-def load_saes(source: Any, layers: Iterable[int] | None = None, ids: Iterable[str] | None = None) -> dict[str, Sae]:
-    """SAEs by site, in the model's order. `attach_saes` says what a source may be."""
+def load_saes(source: Any, layers: Iterable[int] | None, ids: Iterable[str] | None, rescales: bool) -> dict[str, Sae]:
+    """SAEs by site, in the model's order. `attach_saes` says what a source may be. `rescales` is for `site_of_hook`."""
     wanted = None if layers is None else set(layers)
     found: dict[str, Sae] = {}
     for site, sae in _each(source, wanted, None if ids is None else list(ids)):
         hook = (sae.hook if isinstance(sae, Sae) else sae.cfg.metadata.hook_name) or ""
         if site is None and not hook:
             raise InputError("An SAE does not say where it belongs. Give a mapping, such as {'m3': sae}.")
-        site, numbered = site or site_of_hook(hook), None if site else re.match(r"blocks\.([0-9]+)\.", hook)
+        numbered = None if site else re.match(r"blocks\.([0-9]+)\.", hook)
+        site = site if site and re.fullmatch(SITE, site) else site_of_hook(site or hook, rescales)
         # A hook's own number counts: what enters layer 8 is the site r7.
         if wanted is None or (int(numbered[1]) if numbered else max(0, place_of(site)[0])) in wanted:
             if site in found:
@@ -74,8 +76,7 @@ def _each(source: Any, layers: set[int] | None, ids: list[str] | None) -> Iterat
     """One at a time, so that only one of sae-lens's objects is in memory."""
     if isinstance(source, Mapping):
         for name, value in source.items():
-            site = name if re.fullmatch(SITE, str(name)) else site_of_hook(str(name))
-            yield from ((site, sae) for _, sae in _each(value, None, ids))
+            yield from ((str(name), sae) for _, sae in _each(value, None, ids))
     elif isinstance(source, list | tuple):
         for each in source:
             yield from _each(each, layers, ids)
@@ -119,12 +120,7 @@ def _from_release(release: str, layers: set[int] | None, ids: list[str] | None) 
 
     directory = get_pretrained_saes_directory()
     if ids is None:
-        ids = list(directory[choose("SAE folder or release", release, directory)].saes_map)
-        # Choosing by name spares the download of other layers.
-        numbers = [re.search(r"(?:blocks\.|layer_|layers\.|^l)([0-9]+)", name) for name in ids]
-        ids = [name for name, n in zip(ids, numbers, strict=True) if layers is None or not n or int(n[1]) in layers]
-        if len(ids) > 200:
-            raise InputError(f"{release} has {len(ids):,} SAEs. Choose with layers= or ids=, from {listing(ids, 3)}.")
+        ids = choose_ids(release, list(directory[choose("SAE folder or release", release, directory)].saes_map), layers)
     for name in ids:
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..engine.feature_bench import FeatureBench
+from ..engine.places import place_of
 from ..engine.sites import read_sites
 from ..errors import InputError, whole_number
 from ..files import PathLike, as_path
@@ -71,7 +72,7 @@ class Shift:
         if probe is not None and not isinstance(probe, Probe):
             raise InputError(f"probe is a {type(probe).__name__}. Give Probe.of(it, site).")
         last = list(features.saes)[-1]
-        site = probe.site if probe else site or ("input" if last == "input" else "r" + last.lstrip("zamidr"))
+        site = probe.site if probe else site or ("input" if last == "input" else f"r{place_of(last)[0]}")
         self.site, self.pooling = site, probe.pooling if probe else pooling
         self.attached, self.features = features, up_to(features, site)
         if not self.features.saes:

@@ -43,13 +43,18 @@ class Architecture:
         if len(self.qkv) not in (1, 3):
             raise InputError(f"qkv is {self.qkv!r}. Name one fused projection, or those of q, k and v.")
 
+    @property
+    def block_paths(self) -> list[str]:
+        """The modules that it names inside each block."""
+        paths = [self.attention_norm, *self.qkv, self.attention_out, self.attention_post_norm, self.mlp_norm, *self.mlp]
+        return [path for path in paths if path]
+
     def missing(self, model: Any) -> str | None:
         """The first path that `model` does not have."""
-        inside = [self.attention_norm, *self.qkv, self.attention_out, self.attention_post_norm]
-        inside += [self.mlp_norm, *self.mlp]
         paths = [self.blocks, self.final_norm, self.unembedding]
-        paths += [f"{self.blocks}.0.{path}" for path in inside if path]
         present = dict(model.named_modules(remove_duplicate=False))
+        layers = range(getattr(model.config.get_text_config(), "num_hidden_layers", 1))
+        paths += [f"{self.blocks}.{layer}.{path}" for layer in layers for path in self.block_paths]
         return next((path for path in paths if path not in present), None)
 
     def graph(self, config: Any) -> Graph:
@@ -142,4 +147,11 @@ def candidates(model: Any) -> list[Architecture]:
     """The known layouts that `model` has the modules for: its own family's, or else any."""
     own = FAMILIES.get(model.config.model_type)
     layouts = [own] if own else list(dict.fromkeys(FAMILIES.values()))
-    return [layout for layout in layouts if layout.missing(model) is None]
+    fitting = [layout for layout in layouts if layout.missing(model) is None and _has_fields(layout, model.config)]
+    # A layout that leaves some of a block's modules unnamed is the less likely one.
+    return sorted(fitting, key=lambda layout: -len(layout.block_paths))
+
+
+def _has_fields(layout: Architecture, config: Any) -> bool:
+    named = [value for value in (layout.parallel, layout.residual_scale) if isinstance(value, str)]
+    return all(hasattr(config.get_text_config(), name) for name in named)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from accelerate.utils import align_module_device, has_offloaded_params
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import find_adapter_config_file, has_file, logging
 
 from ..errors import InputError, choose, listing, need_extra
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 
 @contextmanager
@@ -47,7 +47,14 @@ def _adapter_base(name: str, revision: str | None) -> tuple[str, str | None] | N
     if (path := find_adapter_config_file(name, revision=revision)) is None:
         return None
     config = json.loads(Path(path).read_bytes())
-    return (base, config.get("revision")) if (base := config["base_model_name_or_path"]) else None
+    if any(has_file(name, weights, revision=revision) for weights in WHOLE_WEIGHTS):
+        raise InputError(
+            f"{name} holds both a whole model and an adapter, and nothing says whether that is merged already. "
+            "Move one of them to a folder of its own."
+        )
+    if not config.get("base_model_name_or_path"):
+        raise InputError(f"The adapter {name} names no base model. Set base_model_name_or_path in its config.")
+    return config["base_model_name_or_path"], config.get("revision")
 
 
 def refuse_adapter(name: str, revision: str | None) -> None:
@@ -105,11 +112,13 @@ def weight_bytes(config: Any, dtype: Any) -> int:
     return (config.dtype or torch.float32 if dtype == "auto" else dtype).itemsize
 
 
-def load_weights(name: str, revision: str | None, device: Any, dtype: Any, vocab_size: int) -> Any:
+def load_weights(name: str, revision: str | None, device: Any, dtype: Any) -> Any:
     device_map, dtype = placement(device, dtype)
     with loading("model", name):
         base = _adapter_base(name, revision)
         whole, whole_revision = base or (name, revision)
+        if base and _adapter_base(*base):
+            raise InputError(f"The base of {name}, {whole}, is an adapter too. Merge that one into its own base.")
         model, report = AutoModelForCausalLM.from_pretrained(
             whole,
             revision=whole_revision,
@@ -124,23 +133,51 @@ def load_weights(name: str, revision: str | None, device: Any, dtype: Any, vocab
                 f"{name} lacks weights for {listing(sorted(report['missing_keys']), 4)}, which would be random. "
                 "Use a whole checkpoint of a causal language model."
             )
-        return _with_adapter(model, name, revision, vocab_size) if base else model
+        if stray := sorted(key for key in report["unexpected_keys"] if "lora_" in key):
+            raise InputError(
+                f"{whole} holds an adapter's weights among its own ({listing(stray, 2)}), which would be ignored. "
+                "Merge the adapter before you save the model, or save it alone."
+            )
+        return _with_adapter(model, name, revision) if base else model
 
 
-def _with_adapter(model: Any, name: str, revision: str | None, vocab_size: int) -> Any:
+def _with_adapter(model: Any, name: str, revision: str | None) -> Any:
+    """Every tensor of the adapter is applied, and every module that it targets gets its tensors."""
     need_extra("peft", "peft", f"The adapter {name}")
     if not has_file(name, "adapter_model.safetensors", revision=revision):
         raise InputError(f"{name} has no adapter_model.safetensors. Save the adapter in that format.")
     from peft import PeftModel, load_peft_weights
 
-    embeddings = model.get_input_embeddings()
-    if vocab_size > embeddings.num_embeddings:
-        saved = load_peft_weights(name, revision=revision, device="cpu").values()
-        rows = [len(weight) for weight in saved if weight.dim() == 2 and len(weight) >= vocab_size]
-        if not rows:
-            raise InputError(f"{name} adds tokens but not their embeddings. Save it with save_embedding_layers=True.")
-        model.resize_token_embeddings(min(rows), mean_resizing=False)
-    return PeftModel.from_pretrained(model, name, revision=revision).eval()
+    saved = load_peft_weights(name, revision=revision, device="cpu")
+    if not any(weight.numel() for weight in saved.values()):
+        raise InputError(
+            f"The adapter {name} is empty, as happens when sharded weights are saved ungathered. Save it again."
+        )
+    if (rows := _saved_vocabulary(model, saved)) not in (None, model.get_input_embeddings().num_embeddings):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    adapted = PeftModel.from_pretrained(model, name, revision=revision, strict_adapter_check="ignore")
+    # Only this second reading says which keys matched.
+    report = adapted.load_adapter(name, "default", revision=revision, strict_adapter_check="ignore")
+    # peft saves an embedding layer that was trained whole under two names, and reads only one.
+    unused = [key for key in report.unexpected_keys if not _is_saved_twice(key, saved)]
+    if unused or report.missing_keys:
+        faults = {"tensors that match nothing": unused, "no tensors for": report.missing_keys}
+        found = ", and ".join(f"{fault}: {listing(keys, 2)}" for fault, keys in faults.items() if keys)
+        raise InputError(f"The adapter {name} has {found}. Save it again from the unwrapped PEFT model.")
+    return adapted.eval()
+
+
+def _is_saved_twice(key: str, saved: dict[str, torch.Tensor]) -> bool:
+    twin = key.replace(".modules_to_save.", ".")
+    return twin != key and {key, twin} <= saved.keys() and torch.equal(saved[key], saved[twin])
+
+
+def _saved_vocabulary(model: Any, saved: dict[str, torch.Tensor]) -> int | None:
+    """How many tokens an adapter has embeddings for, if it saved those whole."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    paths = [path for path, part in model.named_modules() if part in layers]
+    endings = tuple(f".{path}{wrapper}.weight" for path in paths for wrapper in ("", ".base_layer"))
+    return next((len(weight) for key, weight in saved.items() if key.endswith(endings)), None)
 
 
 def without_peft_wrapper(model: Any) -> Any:
@@ -151,25 +188,6 @@ def without_peft_wrapper(model: Any) -> Any:
     if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
         raise InputError("This adapter changes the prompt's handling, not only weights. Use one such as LoRA.")
     return model.get_base_model()
-
-
-def weights_digest(model: Any) -> str:
-    """A digest of all that decides the model's outputs: its weights, its config and its adapters' switches."""
-    incidental = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
-    config = {key: value for key, value in model.config.to_diff_dict().items() if key not in incidental}
-    digest, seen = xxhash.xxh3_128(json.dumps(config, sort_keys=True, default=str).encode()), set[int]()
-    for path, part in model.named_modules():
-        if hasattr(part, "adapter_layer_names"):
-            switches = part.disable_adapters, part.active_adapters, part.merged, getattr(part, "scaling", None)
-            digest.update(repr(switches).encode())
-        own = {name: id(weight) for name, weight in part.named_parameters(recurse=False) if id(weight) not in seen}
-        seen.update(own.values())
-        with align_module_device(part) if own and has_offloaded_params(part) else nullcontext():
-            for name in own:
-                weight = getattr(part, name).detach()
-                digest.update(f"{path}.{name} {tuple(weight.shape)} {weight.dtype}".encode())
-                digest.update(b"" if weight.is_meta else weight.cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def tokenizer_digest(tokenizer: Any) -> str:

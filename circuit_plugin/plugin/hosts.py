@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ..engine.bench import Bench
@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 
 class Here:
-    def __init__(self, net: Network) -> None:
-        self.net = net
+    def __init__(self, engine: AbstractContextManager[Network]) -> None:
+        self.engine = engine
 
     def __enter__(self) -> Here:
         with ExitStack() as undo:
             undo.enter_context(keeping_freed_memory())
-            undo.enter_context(self.net)
+            self.net = undo.enter_context(self.engine)
             self.undo = undo.pop_all()
         return self
 

@@ -9,14 +9,17 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 from nnsight import Envoy, TransformersModel
 
-from ..engine.selfcheck import NOT_FINITE
+from ..engine.selfcheck import COUPLED_HEADS, NOT_FINITE
 from ..errors import InputError, choose
 from ..models.architecture import FAMILIES, Architecture, candidates
+from ..models.causes import quantisation, structural_cause
 from ..models.loading import load_tokenizer, load_weights, without_peft_wrapper
 from ..remote.server import Server
 from .model import Model
+from .turns import turn
 
 
 def load(
@@ -60,7 +63,7 @@ def load(
             return _checked(
                 kind, weightless_wrapper(name, revision, tokenizer), tokenizer, name, revision, architecture
             )
-        module = load_weights(name, revision, device, dtype, len(tokenizer))
+        module = load_weights(name, revision, device, dtype)
     else:
         if (revision, device, dtype, remote) != (None, None, None, False) or getattr(source, "remote", None) is True:
             raise InputError(
@@ -69,7 +72,8 @@ def load(
         module, tokenizer = _unwrap(source, tokenizer)
         name = module.name_or_path or type(module).__name__
     module = without_peft_wrapper(module)
-    return _checked(Model, _wrap(module, tokenizer), tokenizer, name, revision, architecture)
+    with turn(module):
+        return _checked(Model, _wrap(module, tokenizer), tokenizer, name, revision, architecture)
 
 
 def _unwrap(source: Any, tokenizer: Any) -> tuple[Any, Any]:
@@ -81,6 +85,8 @@ def _unwrap(source: Any, tokenizer: Any) -> tuple[Any, Any]:
         if source._edits:
             raise InputError("This nnsight model has edits, which the engine would ignore. Edit its weights.")
         source, tokenizer = source._module, getattr(source, "tokenizer", None) if tokenizer is None else tokenizer
+    if isinstance(source, torch.nn.Module):
+        source = extract_model_from_parallel(source, keep_torch_compile=False)
     if not isinstance(source, torch.nn.Module) or not hasattr(source, "config"):
         raise InputError(f"Cannot load a {type(source).__name__}. Give a hub id, a folder or a Hugging Face model.")
     if tokenizer is None:
@@ -105,6 +111,8 @@ def _checked(
     layouts = [given] if given else candidates(module)
     expected = given or FAMILIES.get(module.config.model_type)
     faults = []
+    if not getattr(module.config.get_text_config(), "num_attention_heads", None):
+        layouts = []
     if expected and (path := expected.missing(module)):
         layouts, faults = [], [f"it has no module {path!r}"]
     size = min(len(tokenizer), module.config.get_text_config().vocab_size)
@@ -117,10 +125,22 @@ def _checked(
         if fault is None:
             return model
         faults.append(fault)
+    raise InputError(f"{name} ({type(module).__name__}) is refused: {_refusal(module, faults)}")
+
+
+def _refusal(module: Any, faults: list[str]) -> str:
+    """The cause and the remedy. `faults` are the self-check's, under each layout that was tried."""
     if faults[:1] == [NOT_FINITE]:
-        raise InputError(f"{name} is refused: {NOT_FINITE}. Its training may have diverged. In float16, try float32.")
-    raise InputError(
-        f"{name} ({type(module).__name__}) is refused: {faults[0] if faults else 'no known layout fits it'}. "
-        "If each of its blocks adds attention and an MLP to the residual stream, each after a norm, describe "
-        "it with architecture=Architecture(...). If it is in 16 bits, try float32."
-    )
+        return f"{NOT_FINITE}. Its training may have diverged. In float16, try float32."
+    if where := quantisation(module):
+        return f"it is quantised ({where}), so its projections are not linear. Load it in bfloat16 or float32."
+    if compiled := next((path for path, _ in module.named_modules() if path.endswith("._orig_mod")), None):
+        return f"{compiled.removesuffix('._orig_mod')} is wrapped by torch.compile. Compile the whole model, or none."
+    if cause := structural_cause(module):
+        return f"{cause}. Such models are not supported."
+    if faults[:1] == [COUPLED_HEADS]:
+        return f"{COUPLED_HEADS}, as under a norm across heads. If its q, k and v are fused, check `qkv_layout`."
+    return (
+        f"{faults[0] if faults else 'no known layout fits it'}. If each of its blocks adds attention and an MLP to "
+        "the residual stream, each after a norm, describe it with architecture=Architecture(...)."
+    ) + " It is in 16 bits, so try float32 too." * (module.dtype.itemsize == 2)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..engine.network import Network
 from ..engine.selfcheck import fault_of
 from ..errors import InputError, choose
-from ..models.loading import tokenizer_digest, weights_digest
+from ..models.digest import weights_digest
+from ..models.loading import tokenizer_digest
 from .baseline import Baseline, record_baseline
 from .handles import Node, Receiver
 from .hosts import Here
+from .turns import TurnTakingTracer, turn
 from .wiring import Wiring
 
 if TYPE_CHECKING:
@@ -38,6 +42,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.graph}, {len(self.graph):,} edges)"
+
+    def trace(self, *inputs: Any, **options: Any) -> Any:
+        """nnsight's own, which here waits while another thread uses the model."""
+        return self.nnsight.trace(*inputs, **{"tracer_cls": TurnTakingTracer, **options})
 
     def node(self, name: str) -> Node:
         """A sender, such as "a9.h9", "m3" or "input". In a trace, read or set its `output`."""
@@ -86,19 +94,22 @@ class Model:
         """Where work on this model runs, given the digest of its `weights`."""
         return Here(self.engine(weights))
 
-    def engine(self, weights: str | None = None) -> Network:
+    @contextmanager
+    def engine(self, weights: str | None = None) -> Iterator[Network]:
         """The engine's hold on this model, to be used in a `with` block.
 
         Given the current digest of the `weights`, it may use the packed copies that were made from them.
         """
-        if self._structure() != self._checked_structure or self.nnsight._edits:
-            raise InputError(
-                f"The modules, hooks or edits of {self.name} have changed since its self-check. "
-                "Pass it to `load` again."
-            )
-        if weights is not None and weights not in self._packed:
-            self._packed = {weights: {}}
-        return Network(self.nnsight, self.spec, self._packed[weights] if weights else None)
+        with turn(self.module):
+            if self._structure() != self._checked_structure or self.nnsight._edits:
+                raise InputError(
+                    f"The modules, hooks or edits of {self.name} have changed since its self-check. "
+                    "Pass it to `load` again."
+                )
+            if weights is not None and weights not in self._packed:
+                self._packed = {weights: {}}
+            with Network(self.nnsight, self.spec, self._packed[weights] if weights else None) as net:
+                yield net
 
     def identity(self) -> dict[str, Any]:
         """What a result records about the model. The weights are hashed afresh: they may have been trained."""

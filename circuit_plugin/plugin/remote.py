@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, override
+from typing import TYPE_CHECKING, Any, NoReturn, override
 
 import xxhash
 from nnsight import TransformersModel
@@ -18,7 +18,6 @@ from ..remote.client import Client
 from .model import Model
 
 if TYPE_CHECKING:
-    from ..engine.network import Network
     from ..models import Architecture
     from ..remote.server import Server
 
@@ -82,6 +81,7 @@ class RemoteModel(Model):
         """Named in a trace, it travels as nnsight's own model: without the client, and without its key."""
         return itemgetter(0), ([self.nnsight],)
 
+    @override
     def trace(self, *inputs: Any, **options: Any) -> Any:
         return self.nnsight.trace(*inputs, **self._there(options))
 
@@ -92,7 +92,7 @@ class RemoteModel(Model):
         raise self._local_only()
 
     @override
-    def engine(self, weights: str | None = None) -> Network:
+    def engine(self, weights: str | None = None) -> NoReturn:
         raise self._local_only()
 
     node = receiver = baseline = apply_circuit = knock_out = generate  # type: ignore[assignment]

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..engine.layer import Layer
 from ..engine.matmul import Frozen
 from ..errors import InputError
+from ..models.causes import active_dropout
 from .background import current_worker, start
 from .values import Held, Native
 
@@ -41,6 +42,11 @@ class Wiring:
         return user.worker.wiring
 
     def __init__(self, model: Model, user: Any) -> None:
+        if path := active_dropout(model.module):
+            raise InputError(
+                f"{model.name} is in training mode, and the dropout in {path} would make nodes and circuits random. "
+                "Call model.module.eval() first."
+            )
         self.model, self.user, self.graph = model, user, model.graph
         self.blocks = list(model.nnsight.get(model.spec["blocks"]))
         self.final_norm = model.nnsight.get(model.spec["final_norm"])
@@ -179,6 +185,8 @@ class Wiring:
             self.deltas.append(delta if held is None else delta + held.change.to(delta))
 
         note(self.blocks[0].input - ablated[0])
+        if hasattr(self.model.module, "_original_forward"):  # A Trainer's autocast, which the baseline ran without.
+            torch.set_autocast_enabled(self.like.device.type, False)
         every_head = list(range(self.graph.n_heads))
         for index, (heads, mlp) in enumerate(zip(ablated[1::2], ablated[2::2], strict=True)):
             layer = self.layer(index)

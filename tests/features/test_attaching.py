@@ -9,8 +9,10 @@ from torch.testing import assert_close
 
 import circuit_plugin as cp
 from circuit_plugin.features.names import Node, site_of_hook
+from circuit_plugin.features.releases import choose_ids
 
 import saes
+import slow
 import tiny
 
 TEXT = "When Mary and John met John gave to"
@@ -160,7 +162,7 @@ def test_sae_lenss_older_format_keeps_its_activation_and_its_centring(tmp_path):
 
 def test_names():
     hooks = ["blocks.0.hook_resid_pre", "blocks.3.hook_resid_pre", "blocks.3.hook_resid_mid", "blocks.3.attn.hook_z"]
-    assert [site_of_hook(hook) for hook in hooks] == ["input", "r2", "mid3", "z3"]
+    assert [site_of_hook(hook, False) for hook in hooks] == ["input", "r2", "mid3", "z3"]
     names = ["resid_5/3036", "embed/7", " M3.F12@after subject", "a0.error", "r1.n4@2"]
     assert [str(Node.parse(name)) for name in names] == [
         "r5.f3036",
@@ -188,3 +190,47 @@ def test_without_sae_lens_the_pip_command_is_named(monkeypatch, tmp_path):
     for call in (lambda: cp.train_saes(tiny.model(), tmp_path), lambda: cp.attach_saes(tiny.model(), tmp_path, ["a"])):
         with pytest.raises(cp.InputError, match=r'needs sae-lens.*pip install ".\[saes\]"'):
             call()
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite", "llama"])
+@pytest.mark.parametrize(("hook", "path"), [("mlp.hook_out", "mlp"), ("attn.hook_out", "self_attn.o_proj")])
+def test_an_sae_of_a_sublayers_own_output_sits_before_its_norm_or_multiplier(family, hook, path):
+    model, sae = tiny.model(family), saes.random_sae("m1", metadata={"hook_name": f"blocks.1.{hook}"})
+    features, seen = attach(model, sae), []
+    (site,) = features.saes
+    assert site == hook[0] + "o" * (family != "llama") + "1"
+    found = features.activations(TEXT)[site]
+    feature = int(found[-1].argmax())
+    edited = features.logits(TEXT, [f"{site}.f{feature}"])
+
+    def remove(_, __, output):
+        seen.append(sae.encode(output[0]))
+        strength = seen[0][:, feature, None] * (torch.arange(len(seen[0])) > 0)[:, None]
+        return output - strength * sae.W_dec[feature]
+
+    with model.module.model.layers[1].get_submodule(path).register_forward_hook(remove), torch.no_grad():
+        expected = model.module(torch.tensor([slow.ids(model, TEXT)])).logits[0]
+    assert_close((found, edited), (seen[0], expected), atol=1e-4, rtol=1e-4)
+    assert features.describe(features.rank(tiny.task(2), "attribution").top(3), [TEXT]).cards
+
+
+@pytest.mark.parametrize(
+    ("release", "layers", "expected"),
+    [
+        ("gemma-scope-2b-pt-res-canonical", {0, 12}, [f"layer_{n}/width_16k/canonical" for n in (0, 12)]),
+        ("gemma-scope-2-4b-pt-res", {9}, ["layer_9_width_16k_l0_medium"]),
+        ("qwen-scope-3-1.7b-base-w32k-l50", {1, 20}, ["layer1", "layer20"]),
+        ("llama_scope_lxr_32x", {3}, ["l3r_32x"]),
+        ("gpt2-small-res-jb", {11}, ["blocks.11.hook_resid_pre", "blocks.11.hook_resid_post"]),
+        ("gemma-scope-2b-pt-res", {9}, "several SAEs for one place.*layer_9/width_16k/average_l0_21"),
+        ("gemma-scope-2-4b-pt-res", {8}, "no SAE for layer 8"),
+    ],
+)
+def test_layers_choose_from_a_release_before_any_download(release, layers, expected):
+    directory = pytest.importorskip("sae_lens.loading.pretrained_saes_directory").get_pretrained_saes_directory()
+    ids = list(directory[release].saes_map)
+    if isinstance(expected, list):
+        assert sorted(choose_ids(release, ids, layers)) == sorted(expected)
+    else:
+        with pytest.raises(cp.InputError, match=expected):
+            choose_ids(release, ids, layers)

@@ -1,0 +1,51 @@
+"""Why a model cannot be taken apart into edges, as far as its config and its modules tell."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+RECURRENT = ("mamba", "linear_attention", "conv", "recurrent", "lightning", "hybrid")
+"""Parts of the names that configs give to layers that have no keys and values."""
+
+
+def quantisation(model: Any) -> str | None:
+    """What shows that the weights are not plain floating-point numbers."""
+    if method := getattr(getattr(model, "hf_quantizer", None), "quantization_config", None):
+        return f"by {getattr(method.quant_method, 'value', method.quant_method)}"
+    for path, part in model.named_modules():
+        whole_numbers = [x.dtype for x in part.parameters(recurse=False) if not x.is_floating_point()]
+        if whole_numbers or type(part).__module__.startswith("torch.ao."):
+            return f"in {path}"
+    return None
+
+
+def structural_cause(model: Any) -> str | None:
+    """What the graph cannot describe in this model's blocks, as a clause."""
+    config = model.config.get_text_config()
+    kinds = [*(getattr(config, "layer_types", None) or ()), *(getattr(config, "layers_block_type", None) or ())]
+    if odd := next((kind for kind in kinds if any(word in str(kind) for word in RECURRENT)), None):
+        return f"it has layers of the kind {odd!r}, which have no heads with keys and values"
+    names = {path.rpartition(".")[2] for path, _ in model.named_modules()}
+    if "kv_a_proj_with_mqa" in names:
+        return "its attention is latent: the heads' keys and values come from one shared, normalised vector"
+    if not getattr(config, "num_attention_heads", None):
+        return "it has no attention heads"
+    if getattr(config, "do_layer_norm_before", True) is False:
+        return "it normalises the residual stream itself, so that is no sum of its parts' outputs"
+    if "post_feedforward_layernorm" in names and "input_layernorm" not in names:
+        return "its norms follow attention and the MLP, and none stands before them"
+    if config.model_type == "bloom":
+        return "its attention and its MLP add the residual stream inside their own modules"
+    return None
+
+
+def active_dropout(model: Any) -> str | None:
+    """The first module that draws random numbers in the mode that it is in."""
+    for path, part in model.named_modules():
+        rates = [x for name, x in vars(part).items() if "drop" in name or "jitter" in name]
+        rates += [part.p] if isinstance(part, torch.nn.Dropout) else []
+        if part.training and any(isinstance(rate, float) and rate > 0 for rate in rates):
+            return path
+    return None

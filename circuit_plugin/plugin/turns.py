@@ -1,0 +1,25 @@
+"""Threads take turns at a model: nnsight runs one trace at a time, and the engine changes what it holds."""
+
+from __future__ import annotations
+
+from threading import RLock
+from typing import Any, override
+from weakref import WeakKeyDictionary
+
+from nnsight.intervention.tracer import InterleavingTracer
+
+_locks: WeakKeyDictionary[Any, RLock] = WeakKeyDictionary()
+_guard = RLock()
+
+
+def turn(module: Any) -> RLock:
+    """The lock of a Hugging Face model, however many times it was passed to `load`."""
+    with _guard:
+        return _locks.setdefault(module, RLock())
+
+
+class TurnTakingTracer(InterleavingTracer):
+    @override
+    def execute(self, *arguments: Any, **options: Any) -> Any:
+        with turn(self.envoy._module):
+            return super().execute(*arguments, **options)
