@@ -111,11 +111,16 @@ def ablated_outputs(model, task, pair, ablation):
     runs = [run(model, ids(model, each.clean))[1] for each in task]
     length = len(ids(model, pair.clean))
 
+    own = run(model, ids(model, pair.clean))[1]
+
     def average(name):
+        if ablation == "zero":
+            return 0 * own[name]
         if ablation == "position-mean":
-            rows = [[each[name][at] for each in runs if len(each[name]) > at] for at in range(length)]
-            return torch.stack([torch.stack(row).mean(0) for row in rows])
-        return torch.cat([each[name] for each in runs]).mean(0) * (ablation == "mean")
+            rows = [torch.stack([each[name][at] for each in runs if len(each[name]) > at]) for at in range(1, length)]
+        else:
+            rows = [torch.cat([each[name][1:] for each in runs])] * (length - 1)
+        return torch.stack([own[name][0], *(row.mean(0) for row in rows)])  # The first token stays the model's.
 
     return {name: average(name) for name in runs[0]}
 

@@ -5,10 +5,13 @@ import gzip
 import json
 
 import pytest
+import torch
 
 import circuit_plugin as cp
 from benchmarks.measure import DATA, GPT2, reference_pairs
 from circuit_plugin.tasks.loading import builtin_tasks
+
+import slow
 
 
 @pytest.fixture(scope="module")
@@ -39,3 +42,14 @@ def test_the_reference_circuits_evaluate_alike(gpt2):
 def test_gpt2_has_each_built_in_behaviour(gpt2, name):
     report = cp.check(gpt2, cp.load_task(name, size=24), positions="span")
     assert report.usable == 24 and report.behaviour.present and report.notes
+
+
+def test_mean_ablation_spares_the_first_token_and_averages_the_others(gpt2):
+    task, seen = cp.load_task("ioi", size=8, ablation="mean").fit(gpt2.tokenizer), []
+    with gpt2.module.transformer.h[2].mlp.register_forward_hook(lambda *given: seen.append(given[-1][0].detach())):
+        for pair in task:
+            gpt2.module(torch.tensor([slow.ids(gpt2, pair.clean)]))
+    mean = torch.cat([each[1:] for each in seen]).mean(0)
+    assert seen[0][0].norm() > 2000 and mean.norm() < 20
+    expected = torch.cat([torch.cat([each[:1], mean.expand_as(each[1:])]) for each in seen])
+    torch.testing.assert_close(gpt2.baseline(task).outputs[2 + 2 * 2], expected, atol=1e-3, rtol=1e-4)

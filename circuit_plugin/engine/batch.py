@@ -26,10 +26,13 @@ if TYPE_CHECKING:
     from ..tasks.metrics import Metric
 
 
-def first_live(example: Example) -> int:
-    """The first position at which a patched run can differ from the ablated one, or is scored."""
+def first_live(example: Example, spared: int) -> int:
+    """The first position at which a patched run can differ from the ablated one, or is scored.
+
+    `spared` is how many tokens at the start an ablation without a corrupted prompt leaves alone.
+    """
     if example["corrupted"] is None:
-        return 0
+        return min(spared, example["positions"][0])
     pairs = enumerate(zip(example["clean"], example["corrupted"], strict=True))
     return next(index for index, (a, b) in pairs if a != b or index == example["positions"][0])
 
@@ -49,14 +52,14 @@ def unscored(clean: list[int], corrupted: list[int], positions: list[int]) -> Ex
 
 
 class Batch:
-    def __init__(self, examples: list[Example], device: torch.device) -> None:
+    def __init__(self, examples: list[Example], device: torch.device, spared: int = 0) -> None:
         self.examples = examples
         self.size, self.width = len(examples), max(len(example["clean"]) for example in examples)
         # Padding goes on the right, where causal attention never looks, so no mask is needed.
         self.clean = self._padded([example["clean"] for example in examples])
         self.corrupted = self._padded([example["corrupted"] or example["clean"] for example in examples])
 
-        starts = [first_live(example) for example in examples]
+        starts = [first_live(example, spared) for example in examples]
         live = sorted(
             (position not in example["positions"], example["spans"][position], pair, position)
             for pair, example in enumerate(examples)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, NotFiniteError
-from .ablation import by_rows, zeros
+from .ablation import MEANS, by_rows, record_first_tokens, zeros
 from .batch import Batch
 from .batching import Batcher, default_budget
 from .record import rebuild, record
@@ -54,11 +54,17 @@ class Bench:
         self.stretch: int | None = setup["stretch"]
         """At most how many edges a search may test between yields. None where it need not stop."""
         self.means = zeros(net, 1) if setup["ablation"] == "zero" else setup["means"]
+        self.spared = int(setup["ablation"] in MEANS)
+        """How many tokens at the start of a prompt are never ablated."""
+        self._first_tokens: dict[int, list[Tensor]] = {}
         self.others = [Bench(net, other, advance) for other in setup["others"]]
 
     def need_gradients(self) -> None:
         if not self.net.gradients:
             raise InputError(NO_GRADIENTS)
+
+    def batch(self, examples: list[Example]) -> Batch:
+        return Batch(examples, self.net.device, self.spared)
 
     def batcher(self) -> Batcher:
         per_token, per_answer, memory = self.setup["per_token"], self.setup["per_answer"], self.setup["memory"]
@@ -78,14 +84,17 @@ class Bench:
 
     def batches(self, state: State, work: Callable[[Batch], T]) -> Iterator[tuple[list[int], T]]:
         """As `map`, for work on a `Batch` whose progress is counted in pairs."""
-        for indices, result in self.map(state, lambda examples: work(Batch(examples, self.net.device))):
+        for indices, result in self.map(state, lambda examples: work(self.batch(examples))):
             self.advance(len(indices))
             yield indices, result
 
     def stored(self, batch: Batch) -> list[Tensor] | None:
         """The senders' ablated outputs, unless they take a run of the model."""
         if not self.real:
-            return by_rows(self.means, batch)
+            tokens = {example["clean"][0] for example in batch.examples if self.spared}
+            if not tokens <= self._first_tokens.keys():
+                self._first_tokens = record_first_tokens(self.net, sorted(tokens))
+            return by_rows(self.means, batch, self._first_tokens)
         return None if self.cache is None else self.cache.corrupted_outputs(batch)
 
     def ablated(self, batch: Batch) -> Run:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .ablation import MEANS
 from .coder import Coder
 from .places import place_of
 from .sites import ordinary_rows, read_sites, run_sites, whole_batch
@@ -34,7 +35,8 @@ class FeatureBench:
         return whole_batch(self.net, examples)
 
     def ordinary(self, batch: Batch) -> Tensor:
-        return ordinary_rows(batch, self.plan["bos"])
+        """The rows that have nodes. A mean leaves every first token alone, BOS or not."""
+        return batch.position > 0 if self.plan["ablation"] in MEANS else ordinary_rows(batch, self.plan["bos"])
 
     def groups(self, batch: Batch) -> Tensor:
         """For each row, the position or span that its nodes belong to."""

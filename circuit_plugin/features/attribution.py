@@ -53,7 +53,7 @@ def rank(
     steps = steps_of(method, steps)
     ablation = ablation or task.ablation or ("corrupted" if task.default_ablation == "corrupted" else "zero")
     with open_experiment(features, task, ablation, **settings) as experiment:
-        refuse_kl(method, experiment.metric)
+        refuse_kl(method, experiment.metric, None)
         effects = node_effects(features, experiment, ablation_plan(features, experiment, ablation), steps)
     graph = experiment.graph
     details = {"ablation": ablation, "positions": graph.positions, "saes": features.digest, "spans": list(graph.spans)}
@@ -100,7 +100,7 @@ def connect(
     if found.get("metric") in METRICS:
         settings.setdefault("metric", found["metric"])
     with open_experiment(features, task, ablation, **{"positions": found.get("positions"), **settings}) as experiment:
-        refuse_kl("connect", experiment.metric)
+        refuse_kl("connect", experiment.metric, None)
         check_positions(circuit, experiment)
         if found.get("metric", experiment.metric.name) != experiment.metric.name:
             raise InputError(f"The nodes were ranked by the metric {found['metric']}. Give that as metric=.")

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ..engine.ablation import MEANS
 from ..engine.feature_bench import FeatureBench
 from ..engine.sites import read_sites, whole_batch
 from ..errors import InputError, choose, listing
+from ..plugin.means import refuse_own_values
 from ..tasks.task import ABLATIONS
 from .circuit import FeatureCircuit
 from .names import Node
@@ -75,7 +77,10 @@ def check_positions(circuit: FeatureCircuit, experiment: Experiment) -> None:
 def ablation_plan(features: FeatureModel, experiment: Experiment, ablation: str) -> dict[str, Any]:
     """As in the paper, means are over the corrupted prompts where those are in use. "mean" keeps spans apart."""
     plan: dict[str, Any] = {"ablation": ablation}
-    if ablation in ("mean", "position-mean"):
+    if ablation in MEANS:
+        if experiment.ablation != "corrupted":
+            by_position = ablation == "position-mean" or experiment.graph.positions == "token"
+            refuse_own_values([example["clean"] for example in experiment.examples], by_position, ablation)
         state = features.run(experiment, "Averaging features", _add_up, plan)
         counts = state["counts"][:, None].clip(1)
         plan["means"] = {site: (state[f"{site} x"] / counts, state[f"{site} c"] / counts) for site in features.saes}

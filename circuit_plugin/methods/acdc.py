@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..engine.batch import Batch
 from ..engine.batching import memory_available
 from ..errors import InputError, choose, positive
 from ..graph import Circuit, Ranking
@@ -139,4 +138,4 @@ def _hold(bench: Bench) -> list[Removal]:
             f"acdc holds every pair's activations, here up to {needed / 1e9:.1f} GB. "
             f"Give it at most {int(count * room / needed):,} pairs, as in task[:32]."
         )
-    return [held for _, held in bench.map({}, lambda examples: Removal(bench, Batch(examples, bench.net.device)))]
+    return [held for _, held in bench.map({}, lambda examples: Removal(bench, bench.batch(examples)))]

@@ -26,12 +26,15 @@ if TYPE_CHECKING:
 MAX_PAIR_SCORES = 500_000_000
 
 
-def refuse_kl(method: str, metric: Metric) -> None:
+def refuse_kl(method: str, metric: Metric, instead: str | None) -> None:
+    """`instead` names the methods that would work with the same task."""
     if metric is KL:
-        raise InputError(
-            f"{method} cannot use KL, whose gradient is zero on the clean run. "
-            "Use learned or eap-ig, or give the task answers."
-        )
+        remedy = f"Use {instead}, or give the task answers." if instead else "Give the task answers."
+        raise InputError(f"{method} cannot use KL, whose gradient is zero on the clean run. {remedy}")
+
+
+def methods_for_kl(experiment: Experiment) -> str:
+    return "learned or eap-ig" if experiment.ablation == "corrupted" else "learned"
 
 
 def midpoints(experiment: Experiment, steps: int = 4) -> list[float]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .attribution import attribution, refuse_kl
+from .attribution import attribution, methods_for_kl, refuse_kl
 
 if TYPE_CHECKING:
     from ..graph import Ranking
@@ -16,5 +16,5 @@ if TYPE_CHECKING:
 
 
 def eap(job: Job, *, per_pair: bool = False) -> Ranking:
-    refuse_kl("eap", job.experiment.metric)
+    refuse_kl("eap", job.experiment.metric, methods_for_kl(job.experiment))
     return attribution(job.experiment, job.experiment.metric, [1.0], per_pair)

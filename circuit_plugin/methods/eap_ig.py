@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..errors import InputError, whole_number
+from ..tasks.metrics import KL
 from .attribution import attribution
 
 if TYPE_CHECKING:
@@ -19,9 +20,10 @@ if TYPE_CHECKING:
 def eap_ig(job: Job, *, steps: int = 5, per_pair: bool = False) -> Ranking:
     experiment = job.experiment
     if experiment.ablation != "corrupted":
+        instead = "learned" if experiment.metric is KL else "eap or learned"
         raise InputError(
             f"eap-ig follows a path from the corrupted prompt, so it has no meaning under {experiment.ablation} "
-            "ablation. Use eap, or add corrupted prompts."
+            f"ablation. Use {instead}, or ablate to corrupted prompts."
         )
     path = [step / steps for step in range(whole_number("steps", steps))]
     return attribution(experiment, experiment.metric, path, per_pair)

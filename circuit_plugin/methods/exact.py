@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..engine.batch import Batch
 from ..errors import InputError
 from .job import Job
 from .removal import Removal, downstream
@@ -53,7 +52,7 @@ def _patch(bench: Bench, state: State, edges: np.ndarray, kept: np.ndarray) -> I
     state.setdefault("totals", np.zeros(len(edges)))
 
     def work(places: np.ndarray, examples: list[Example]) -> list[float]:
-        removal = Removal(bench, Batch(examples, bench.net.device))
+        removal = Removal(bench, bench.batch(examples))
         whole, effects = removal.start(kept), []
         for receiver, group in groupby(places, lambda place: int(receivers[place])):
             after = downstream(bench, kept, receiver)

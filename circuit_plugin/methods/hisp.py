@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..engine.batch import Batch
 from ..engine.units import gated
-from .attribution import refuse_kl
+from .attribution import methods_for_kl, refuse_kl
 from .job import Job
 from .nodes import induced_ranking, refuse_positions
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def hisp(job: Job) -> Ranking:
-    refuse_kl("hisp", job.experiment.metric)
+    refuse_kl("hisp", job.experiment.metric, methods_for_kl(job.experiment))
     refuse_positions("hisp", job.experiment.graph)
     by_layer = job.experiment.run("Scoring units", _score, {})["total"].reshape(job.experiment.graph.n_layers, -1)
     norms = np.linalg.norm(by_layer, axis=1, keepdims=True)

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.batch import Batch
 from ..engine.patch import patch
 from ..engine.plan import Plan
 from ..errors import InputError
@@ -34,7 +33,7 @@ class Prepared:
     """A batch with what no mask changes."""
 
     def __init__(self, bench: Bench, examples: list[Example]) -> None:
-        self.batch = batch = Batch(examples, bench.net.device)
+        self.batch = batch = bench.batch(examples)
         with torch.no_grad():
             self.ablated = run = bench.ablated(batch)
             model, empty = bench.net.logits(torch.cat([bench.clean_residual(batch, run), run.inputs[-1]])).chunk(2)

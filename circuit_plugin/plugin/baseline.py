@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..engine.ablation import record_prompts, zeros
+from ..engine.ablation import MEANS, record_prompts, zeros
+from ..engine.batch import first_live
 from ..errors import InputError
 from ..tasks.task import Task
 from .experiment import Experiment, check_graph
@@ -94,6 +95,12 @@ def _of_task(experiment: Experiment) -> Baseline:
             means = [torch.as_tensor(mean, device=net.device) for mean in experiment.means() or zeros(net, 1)]
         positions = torch.cat([torch.arange(length) for length in lengths]).clamp(max=len(means[0]) - 1)
         outputs = [mean[positions] for mean in means]
+        if experiment.ablation in MEANS:
+            spared = [number for number, example in enumerate(examples) if first_live(example, 1)]
+            rows = torch.tensor([0, *lengths]).cumsum(0)[spared]
+            own = _recorded(model, [example["clean"][:1] for example in examples])
+            for output, first in zip(outputs, own, strict=True):
+                output[rows] = first[spared]
     width = max(lengths)
     clean = {
         "input_ids": torch.tensor([(example["clean"][:1] * width + example["clean"])[-width:] for example in examples]),

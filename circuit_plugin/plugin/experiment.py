@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from .. import __version__
-from ..engine.ablation import add_up
+from ..engine.ablation import MEANS, add_up
 from ..engine.batch import unscored
 from ..engine.bench import as_arrays
 from ..errors import InputError, NotFiniteError, listing, whole_number
@@ -23,6 +23,7 @@ from ..tasks.encoding import Encoded, encode_usable
 from ..tasks.metrics import Metric, find_metric
 from ..tasks.task import Pair, Task
 from .budget import token_bytes
+from .means import averaged, refuse_own_values
 from .resume import SavedStates
 
 if TYPE_CHECKING:
@@ -198,13 +199,12 @@ class Experiment:
 
     def means(self) -> list[np.ndarray] | None:
         """What every sender outputs under a mean ablation."""
-        if self.ablation in ("mean", "position-mean") and self._means is None:
+        if self.ablation in MEANS and self._means is None:
+            prompts, by_position = [example["clean"] for example in self.examples], self.ablation == "position-mean"
+            refuse_own_values(prompts, by_position, self.ablation)
             state = self.run("Averaging activations", add_up, {}, ablates=False)
             sums = [state[str(index)] for index in range(1 + 2 * self.graph.n_layers)]
-            lengths = np.array([len(example["clean"]) for example in self.examples])
-            counts = (np.arange(len(sums[0]))[:, None] < lengths).sum(1, keepdims=True).astype(sums[0].dtype)
-            whole = self.ablation == "mean"
-            self._means = [total.sum(0, keepdims=True) / counts.sum() if whole else total / counts for total in sums]
+            self._means = averaged(sums, list(map(len, prompts)), by_position)
         return self._means
 
     def check_edges(self, graph: Graph) -> None:
