@@ -85,7 +85,7 @@ def feature_circuits(*seeds: str) -> Figures:
         runs.append(
             {
                 "feature_nodes": needed[0],
-                "neuron_nodes": needed[1],
+                "dimension_nodes": needed[1],
                 "faithfulness": curves[0][200].faithfulness,
                 "faithfulness_without_errors": curves[0][200].faithfulness_without_errors,
                 "completeness": curves[0][200].completeness,

@@ -9,6 +9,9 @@ import torch
 
 import circuit_plugin as cp
 from benchmarks.measure import DATA, GPT2, reference_pairs
+from circuit_plugin.methods.job import Job
+from circuit_plugin.methods.prior import prior
+from circuit_plugin.plugin.experiment import Experiment
 from circuit_plugin.tasks.loading import builtin_tasks
 
 import slow
@@ -53,3 +56,11 @@ def test_mean_ablation_spares_the_first_token_and_averages_the_others(gpt2):
     assert seen[0][0].norm() > 2000 and mean.norm() < 20
     expected = torch.cat([torch.cat([each[:1], mean.expand_as(each[1:])]) for each in seen])
     torch.testing.assert_close(gpt2.baseline(task).outputs[2 + 2 * 2], expected, atol=1e-3, rtol=1e-4)
+
+
+def test_learned_beats_its_own_prior_on_held_out_pairs(gpt2):
+    train, test = (pairs[:24] for pairs in reference_pairs())
+    with Experiment(gpt2, train) as experiment:
+        start = prior(Job(experiment, 0), len(train), steps=2)
+    before, after = cp.evaluate(gpt2, test, [start.fill(300), cp.discover(gpt2, train, effort=0.15).circuit])
+    assert after.kl < 0.7 * before.kl

@@ -24,7 +24,9 @@ def print_fit(fits: dict[str, Fit]) -> None:
 
 def print_feature_circuit(circuit: FeatureCircuit, result: dict[str, Any]) -> None:
     def both(name: str, second: str) -> str:
-        return f"{_share(result[name])}, and {_share(result[f'{name}_without_errors'])} {second}"
+        ends = result["intervals"][name]
+        spread = " (95% interval {:.3f} to {:.3f})".format(*ends) if ends else ""
+        return f"{_share(result[name])}{spread}, and {_share(result[f'{name}_without_errors'])} {second}"
 
     print_facts(
         {
@@ -36,7 +38,8 @@ def print_feature_circuit(circuit: FeatureCircuit, result: dict[str, Any]) -> No
                 **result
             ),
             "Faithfulness": both("faithfulness", "without its error nodes"),
-            "  as many neurons": _share(result["neuron_faithfulness"]),
+            "  as many residual dimensions": _share(result["neuron_faithfulness"]),
+            "Likeliest token": f"the model's own on {result['agreement']:.0%} of pairs",
             "Left without it": both("completeness", "if its error nodes stay"),
         }
     )

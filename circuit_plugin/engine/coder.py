@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Coder:
-    """`tensors` and `settings` come from `features.saes`. With no tensors, each dimension is a node: a neuron."""
+    """`tensors` and `settings` come from `features.saes`. With no tensors, each dimension is a node."""
 
     def __init__(self, net: Network, site: str, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
         self.linear, self.settings, self.size = net.unpacked.linear, settings, settings["size"]

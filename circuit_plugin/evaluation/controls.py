@@ -1,4 +1,8 @@
-"""Circuits to hold a found one against: random ones, and itself on another task or model."""
+"""Circuits to hold a found one against: random ones of its shape, and itself on another task or model.
+
+The *trunk* is the edges into and out of the first MLP. In many models that MLP is part of the embedding: no circuit
+works without its edges, and knocking them out ends any behaviour. So controls keep the trunk, and knock-outs spare it.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +11,81 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..graph import Circuit, Ranking
+from ..errors import whole_number
+from ..graph import Circuit, Graph
 from .evaluate import evaluate
 
 if TYPE_CHECKING:
+    from jaxtyping import Bool
+
     from ..plugin.model import Model
     from ..tasks.task import Task
     from .result import Result
 
+SWAPS_PER_EDGE, MOST_SWAPS = 10, 200_000
+
+
+def in_trunk(circuit: Circuit) -> Bool[np.ndarray, "n"]:
+    graph = circuit.graph
+    _, senders, receivers = graph.ends(circuit.indices)
+    return (senders == graph.senders.index("m0")) | (receivers == graph.receivers.index("m0"))
+
+
+def knocked_out(circuit: Circuit) -> Circuit:
+    """The model without the circuit's edges, other than those of the trunk."""
+    return Circuit(circuit.graph, circuit.indices[~in_trunk(circuit)], None, circuit.provenance).complement()
+
 
 def random_circuit(like: Circuit, seed: int = 0) -> Circuit:
-    """About as many edges, never more, each on a path from the input to the logits."""
-    draws = np.random.default_rng(seed).random(len(like.graph))
-    connected = Ranking.by_magnitude(like.graph, draws).fill(len(like))
+    """A circuit with the same trunk, size, degrees and number of edges from and into each layer.
+
+    Each head hands its other edges to another head of its layer. Where that changes nothing, as between whole
+    layers, edges trade their receivers instead.
+    """
+    graph, rng, trunk = like.graph, np.random.default_rng(whole_number("seed", seed, 0)), in_trunk(like)
+    spans, senders, receivers = graph.ends(like.indices[~trunk])
+    new_sender, new_receiver = _other_heads(graph, rng)
+    table = np.zeros(graph.shape, dtype=bool)
+    table[spans, new_sender[senders], new_receiver[receivers]] = True
+    if table[spans, senders, receivers].all():
+        _trade_receivers(table, graph.valid, rng)
+    table[graph.ends(like.indices[trunk])] = True
     ablation = like.provenance.get("ablation")
-    return Circuit(like.graph, connected.indices, None, {"ablation": ablation} if ablation else {})
+    return Circuit(graph, np.flatnonzero(graph.vector(table)), None, {"ablation": ablation} if ablation else {})
+
+
+def _other_heads(graph: Graph, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """For each sender and each receiver, the one that takes its place. A key-value group stays together."""
+    n_heads, n_groups = graph.n_heads, graph.n_kv_heads
+    senders, receivers = [np.array([0])], []
+    for layer in range(graph.n_layers):
+        groups = _moved(n_groups, rng)
+        heads = np.concatenate([group * (n_heads // n_groups) + _moved(n_heads // n_groups, rng) for group in groups])
+        inputs = [*heads, *(n_heads + groups), *(n_heads + n_groups + groups), graph.n_units]
+        senders.append(1 + layer * (n_heads + 1) + np.array([*heads, n_heads]))
+        receivers.append(layer * (graph.n_units + 1) + np.array(inputs))
+    receivers.append(np.array([len(graph.receiver_of) - 1]))
+    new_sender, new_receiver = np.arange(len(graph.senders)), np.arange(len(graph.receivers))
+    new_sender[graph.sender_of] = graph.sender_of[np.concatenate(senders)]
+    new_receiver[graph.receiver_of] = graph.receiver_of[np.concatenate(receivers)]
+    return new_sender, new_receiver
+
+
+def _moved(count: int, rng: np.random.Generator) -> np.ndarray:
+    """A random permutation that leaves nothing in its place, if there are at least two."""
+    order = rng.permutation(count)
+    return np.roll(order, 1)[np.argsort(order)]
+
+
+def _trade_receivers(table: np.ndarray, valid: np.ndarray, rng: np.random.Generator) -> None:
+    """Turn pairs of edges u→v and x→y into u→y and x→v, where those are edges of the graph and not yet taken."""
+    edges = np.argwhere(table).tolist()
+    for first, second in rng.integers(max(1, len(edges)), size=(min(MOST_SWAPS, SWAPS_PER_EDGE * len(edges)), 2)):
+        (span, u, v), (other_span, x, y) = edges[first], edges[second]
+        if valid[u, y] and valid[x, v] and not (table[span, u, y] or table[other_span, x, v]):
+            table[span, u, v] = table[other_span, x, y] = False
+            table[span, u, y] = table[other_span, x, v] = True
+            edges[first][2], edges[second][2] = y, v
 
 
 def cross_evaluate(cases: Sequence[tuple[Model, Task, Circuit]], **settings: Any) -> list[list[Result]]:

@@ -17,7 +17,7 @@ from ..errors import InputError, choose, listing
 from ..graph import Circuit
 from ..plugin.budget import token_bytes
 from ..plugin.experiment import Experiment, task_list
-from ..tasks.metrics import KL
+from ..tasks.metrics import KL, Metric, Target
 from ..tasks.tokens import show
 from .result import Result
 
@@ -97,19 +97,25 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
             }
             for pair, each in enumerate(experiment.examples[:SHOWN_PAIRS])
         ]
-        arrays = table[run, 0], table[run, 1], table[0, 0], table[1, 0], table[1, 1]
+        arrays = table[run, 0], table[run, 1], table[0, 0], table[1, 0], table[1, 1], table[run, 2] == 0
         results.append(Result(circuit, experiment.metric.name, *arrays, predictions, provenance, rows))
     return results
 
 
-def _measure(bench: Bench, state: State, circuits: list[np.ndarray | None]) -> Iterator[None]:
-    """Work that fills a table of the metric and KL of each pair: for the model, the empty circuit, then each of these.
+def disagrees(logits: Tensor, target: Target) -> Tensor:
+    """A tie with the model's likeliest token, as is common in 16 bits, is no disagreement."""
+    return (target.model_logits.gather(1, logits.argmax(1, keepdim=True))[:, 0] < target.model_logits.amax(1)).float()
 
-    A circuit is its table of the finest graph's edges, or None if it has them all.
+
+def _measure(bench: Bench, state: State, circuits: list[np.ndarray | None]) -> Iterator[None]:
+    """Work that fills a table of each pair's metric, KL and disagreements with the model's likeliest token.
+
+    Its rows are for the model, the empty circuit, then each of these. A circuit is its table of the finest graph's
+    edges, or None if it has them all.
     """
     net, runs = bench.net, 2 + len(circuits)
     plans = [None if kept is None else Plan(net, kept, bench.real) for kept in circuits]
-    state.setdefault("table", np.zeros((runs, 2, len(bench.examples))))
+    state.setdefault("table", np.zeros((runs, 3, len(bench.examples))))
     state.setdefault("top", np.zeros((runs, SHOWN_PAIRS, TOP_TOKENS), dtype=np.int64))
     shown = {id(example): index for index, example in enumerate(bench.examples[:SHOWN_PAIRS])}
 
@@ -123,7 +129,9 @@ def _measure(bench: Bench, state: State, circuits: list[np.ndarray | None]) -> I
         def add(logits: Tensor) -> None:
             places = [shown[id(batch.examples[pair])] for pair in pairs]
             state["top"][len(found), places] = logits[rows].topk(TOP_TOKENS).indices.cpu().numpy()
-            found.append(torch.stack([batch.score(each, logits, model_logits) for each in (bench.metric, KL)]))
+            found.append(
+                torch.stack([batch.score(each, logits, model_logits) for each in (bench.metric, KL, Metric(disagrees))])
+            )
 
         add(model_logits)
         add(net.logits(ablated.inputs[-1]))

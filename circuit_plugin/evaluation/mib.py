@@ -44,7 +44,8 @@ def mib_curve(model: Model, task: Task, ranking: Ranking, signed: bool = False, 
     ordered = replace(ranking, order=np.argsort(-(scores if signed else np.abs(scores)), kind="stable"))
     sizes = [int(share * len(ranking)) for share in SHARES]
     shares = [
-        result.faithfulness for result in evaluate(model, task, [ordered.top(size) for size in sizes], **settings)
+        result.faithfulness
+        for result in evaluate(model, task, [ordered.top_or_empty(size) for size in sizes], **settings)
     ]
     if shares[0] is None:
         raise InputError(f"The model lacks the behaviour on {task.name}, so there is no faithfulness to integrate.")

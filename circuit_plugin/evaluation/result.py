@@ -18,7 +18,7 @@ from .limits import OVER_OPTIMISED
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    from jaxtyping import Float
+    from jaxtyping import Bool, Float
 
     from ..graph import Circuit
 
@@ -51,6 +51,8 @@ class Result:
     pair_model_metric: Float[np.ndarray, "pair"]
     pair_empty_metric: Float[np.ndarray, "pair"]
     pair_empty_kl: Float[np.ndarray, "pair"]
+    pair_agrees: Bool[np.ndarray, "pair"]
+    """Whether the circuit's likeliest token is the model's, at each of the pair's answer positions."""
     top_tokens: list[dict[str, Any]]
     """For the first pairs: the likeliest tokens of the "model", the "circuit" and the "empty" circuit."""
     provenance: dict[str, Any]
@@ -67,6 +69,11 @@ class Result:
     def kl(self) -> float:
         """KL(model ‖ circuit)."""
         return float(self.pair_kl.mean())
+
+    @property
+    def agreement(self) -> float:
+        """The share of pairs on which the circuit's likeliest token is the model's."""
+        return float(self.pair_agrees.mean())
 
     @property
     def model_metric(self) -> float:
@@ -127,14 +134,17 @@ class Result:
 
     def figures(self) -> dict[str, Any]:
         """The circuit's size and its means, with their intervals."""
-        means = {name: getattr(self, name) for name in ("metric", "kl", "faithfulness", "intervals", "over_optimised")}
+        means = {
+            name: getattr(self, name)
+            for name in ("metric", "kl", "faithfulness", "agreement", "intervals", "over_optimised")
+        }
         return {**means, "edges": len(self.circuit), "nodes": len(self.circuit.nodes)}
 
     def to_table(self) -> pa.Table:
         """A row for each pair."""
         import pyarrow as pa
 
-        names = ("metric", "kl", "model_metric", "empty_metric", "empty_kl")
+        names = ("metric", "kl", "model_metric", "empty_metric", "empty_kl", "agrees")
         return pa.table({"row": self.rows, **{name: getattr(self, f"pair_{name}") for name in names}})
 
     def _repr_html_(self) -> str:

@@ -32,7 +32,7 @@ def smallest_circuit(model: Model, validation: Task, ranking: Ranking, faithfuln
         else:
             sizes = np.linspace(failed, reached, SIZES_PER_ROUND + 1)[1:-1].round().clip(failed + 1, reached - 1)
         tried = np.unique(sizes).astype(int).tolist()
-        results = evaluate(model, validation, [ranking.top(size) for size in tried], **settings)
+        results = evaluate(model, validation, [ranking.top_or_empty(size) for size in tried], **settings)
         for size, result in zip(tried, results, strict=True):
             if result.faithfulness is None:
                 raise InputError(f"The model lacks the behaviour on {validation.name}. Choose a size in edges instead.")

@@ -20,6 +20,7 @@ from ..errors import InputError, choose, share, whole_number
 from ..files import PathLike, write_text
 from ..graph.storage import stamp
 from ..tasks.metrics import METRICS
+from ..tasks.tokens import joined
 from .attribution import edges_of, node_effects
 from .circuit import FeatureCircuit, FeatureRanking
 from .texts import load_texts, start_token, tokenise
@@ -81,7 +82,7 @@ def find_behaviours(
     points = _points(features, [ids for _, ids in found], by, seed)
     fitted = KMeans(clusters, n_init=10, random_state=seed).fit(points)
     typical = np.argsort(fitted.transform(points).min(1), kind="stable")
-    decode, bos, behaviours = features.model.tokenizer.decode, start_token(features.model), []
+    bos, behaviours = start_token(features.model), []
     for label, _ in Counter(fitted.labels_.tolist()).most_common():
         members = [found[index] for index in typical if fitted.labels_[index] == label]
         chosen = random.Random(seed).sample([ids for _, ids in members], min(len(members), CIRCUIT_EXAMPLES))
@@ -89,9 +90,10 @@ def find_behaviours(
             provenance = {**experiment.provenance(), "method": "attribution", "steps": 1, "saes": features.digest}
             circuit = FeatureRanking(node_effects(features, experiment, {}, 1), provenance).top(nodes)
             circuit = edges_of(features, experiment, {}, circuit)
-        examples = [
-            {"context": decode(ids[ids[0] == bos : -1]), "answer": decode(ids[-1:]), "text": n} for n, ids in members
-        ]
+        examples = []
+        for number, ids in members:
+            *context, answer = (text for text, _, _ in joined(features.model.tokenizer, ids[ids[0] == bos :]))
+            examples.append({"context": "".join(context), "answer": answer, "text": number})
         behaviours.append(Behaviour(examples, circuit))
     return behaviours
 

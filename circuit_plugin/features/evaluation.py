@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ..engine.feature_bench import FeatureBench
 from ..errors import InputError
+from ..evaluation.evaluate import disagrees
+from ..evaluation.intervals import interval
 from ..evaluation.result import has_behaviour
 from ..graph.storage import stamp
 from ..plugin.experiment import check_inputs
-from ..tasks.metrics import KL
+from ..tasks.metrics import KL, Metric
 from .circuit import FeatureCircuit
 from .nodes import ablation_plan, check_circuit, check_positions, numbered, open_experiment
 
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from ..engine.bench import Bench, State
     from ..tasks.task import Task
     from .model import FeatureModel
+
+SHARES = ("faithfulness", "faithfulness_without_errors", "completeness", "completeness_without_errors")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class FeatureResult:
     """What is left with the circuit knocked out. 0 is best."""
     completeness_without_errors: float | None
     """What is left with only the circuit's features knocked out."""
+    agreement: float
+    """The share of pairs on which the circuit's likeliest token is the model's."""
+    intervals: dict[str, tuple[float, float] | None]
+    """The 95% bootstrap intervals, over pairs, of the metric, KL and each share."""
     pairs: int
     provenance: dict[str, Any]
 
@@ -86,25 +94,43 @@ def evaluate(
         plan = ablation_plan(features, experiment, ablation)
         table = features.run(experiment, "Evaluating", _evaluate, plan, holds_all=True, masks=masks)["table"]
 
-    name, means = experiment.metric.name, table.mean(-1).tolist()
-    model, empty, present = means[0][0], means[1][0], has_behaviour(name, table[0, 0], table[1, 0])
     provenance = {**experiment.provenance(), "ablation": ablation, "saes": features.digest}
     results = [
-        FeatureResult(
-            *(len(circuit), len(circuit.error_nodes), name, *means[mine[0]], model, empty),  # type: ignore[arg-type]
-            *((means[run][0] - empty) / (model - empty) if present else None for run in mine),  # type: ignore[arg-type]
-            pairs=table.shape[-1],  # type: ignore[misc]
-            provenance=provenance,  # type: ignore[misc]
-        )
+        _result(circuit, experiment.metric.name, table[:2, 0], table[mine], provenance)
         for circuit, mine in zip(many, places, strict=True)
     ]
     return results if isinstance(circuits, list | tuple) else results[0]
 
 
+def _result(
+    circuit: FeatureCircuit, metric_name: str, ends: np.ndarray, runs: np.ndarray, provenance: dict[str, Any]
+) -> FeatureResult:
+    """`ends` is each pair's metric in the model and the empty circuit. `runs` has a row for each of `SHARES`."""
+    (model, empty), (metric, kl, disagreements) = ends, runs[0]
+    gained = dict(zip(SHARES, runs[:, 0] - empty, strict=True)) if has_behaviour(metric_name, model, empty) else {}
+    shares: dict[str, Any] = {name: float(x.mean() / (model - empty).mean()) for name, x in gained.items()}
+    intervals = {"metric": interval(metric), "kl": interval(kl)} | dict.fromkeys(SHARES)
+    return FeatureResult(
+        nodes=len(circuit),
+        error_nodes=len(circuit.error_nodes),
+        metric_name=metric_name,
+        metric=float(metric.mean()),
+        kl=float(kl.mean()),
+        model_metric=float(model.mean()),
+        empty_metric=float(empty.mean()),
+        **dict.fromkeys(SHARES) | shares,
+        agreement=float((disagreements == 0).mean()),
+        intervals=intervals | {name: interval(x, model - empty) for name, x in gained.items()},
+        pairs=len(metric),
+        provenance=provenance,
+    )
+
+
 def _evaluate(bench: Bench, state: State, plan: dict[str, Any], masks: list[Any]) -> Iterator[None]:
     """Each of `masks` is some nodes, and whether they are all that is kept or all that is ablated."""
     features, net = FeatureBench(bench, plan), bench.net
-    state.setdefault("table", np.zeros((len(masks), 2, len(bench.examples))))
+    metrics = bench.metric, KL, Metric(disagrees)
+    state.setdefault("table", np.zeros((len(masks), 3, len(bench.examples))))
 
     def work(examples: list[Any]) -> Tensor:
         batch, references = features.batch(examples), features.references(examples)
@@ -132,9 +158,7 @@ def _evaluate(bench: Bench, state: State, plan: dict[str, Any], masks: list[Any]
 
         model = run(*masks[0])
         every = (run(*mask) if index else model for index, mask in enumerate(masks))
-        values = torch.stack(
-            [torch.stack([batch.score(x, logits, model) for x in (bench.metric, KL)]) for logits in every]
-        )
+        values = torch.stack([torch.stack([batch.score(x, logits, model) for x in metrics]) for logits in every])
         bench.refuse_non_finite(batch, values.isfinite().all(0).all(0))
         return values
 

@@ -32,7 +32,7 @@ def circuit_job(
     annotations: Any = None,
     memory: float | None = None,
 ) -> tuple[FeatureCircuit, dict[str, Any]]:
-    """A circuit with its edges and cards, and its evaluation beside that of as many neurons."""
+    """A circuit with its edges and cards, and its evaluation beside that of as many residual dimensions."""
     labels, passages = load_annotations(annotations), load_texts(train if texts is None else texts)
     ranking = features.rank(train, method, positions=positions, memory=memory)
     circuit = ranking.top(nodes) if threshold is None else ranking.above(threshold)

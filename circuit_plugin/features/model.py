@@ -45,7 +45,7 @@ class FeatureModel:
         return xxhash.xxh3_64_hexdigest(repr([(site, sae.digest) for site, sae in self.saes.items()]).encode())
 
     def neurons(self) -> FeatureModel:
-        """The baseline: the same sites, with each dimension as a node."""
+        """The same sites with each dimension as a node. Those are the residual stream's, and not an MLP's neurons."""
         return FeatureModel(self.model, {site: Sae({}, {"size": sae.width}) for site, sae in self.saes.items()})
 
     def only(self, sites: Iterable[str]) -> FeatureModel:

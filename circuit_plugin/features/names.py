@@ -1,4 +1,4 @@
-"""Names of sites and their nodes: `m3.f120`, `m3.error`, `m3.n17` for a neuron, each perhaps with `@position`."""
+"""Names of sites and their nodes: `m3.f120`, `m3.error`, `m3.n17` for a dimension, each perhaps with `@position`."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def numbered(features: FeatureModel, names: Iterable[str], spans: tuple[str, ...
         node = Node.parse(name)
         sae = features.saes[choose("site", node.site, features.saes)]
         if (node.index or 0) >= sae.size or node.neuron == bool(sae.tensors):
-            kind = "features" if sae.tensors else "neurons"
+            kind = "features" if sae.tensors else "dimensions"
             raise InputError(f"There is no {name}: {node.site} has {sae.size:,} {kind}, counted from 0.")
         if (node.position is None) == bool(spans) or (spans and node.position not in spans):
             raise InputError(f"{name} does not match these prompts' positions ({listing(spans, 30) or 'none'}).")

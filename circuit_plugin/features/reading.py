@@ -17,7 +17,7 @@ from ..errors import InputError, whole_number
 from ..files import PathLike
 from ..tasks.cells import as_text, column_key, flatten
 from ..tasks.readers import read_file
-from ..tasks.tokens import show
+from ..tasks.tokens import joined, show
 from .circuit import Card, FeatureCircuit
 from .names import Node
 from .nodes import check_circuit, named, numbered, removable
@@ -63,7 +63,10 @@ def cards(
     def passage(strength: float, prompt: float, position: float) -> dict[str, Any]:
         ids, at = prompts[int(prompt)], int(position)
         start = max(at - BEFORE, ids[0] == start_token(model))
-        parts = map(model.tokenizer.decode, (ids[start:at], ids[at : at + 1], ids[at + 1 : at + 1 + AFTER]))
+        # A character of several tokens is marked whole, and never cut at an end of the passage.
+        groups = [group for group in joined(model.tokenizer, ids) if group[2] > start and group[1] <= at + AFTER]
+        sides = [(text, (first > at) + (end > at)) for text, first, end in groups]
+        parts = ["".join(text for text, side in sides if side == wanted) for wanted in range(3)]
         return {**dict(zip(("before", "token", "after"), parts, strict=True)), "activation": strength}
 
     found = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import re
 from collections.abc import Mapping
 
 from ..errors import InputError, choose
@@ -15,6 +16,9 @@ from .circuit import Card
 from .names import Node
 
 COLUMNS = ("decision", "feature", "effect", "label", "promotes", "passages", "link", "reason", "saes")
+PARTS = ("before", "token", "after")
+_TEXT = r"((?>\\[\[\]|\\]|.)*?)"
+_PASSAGE = re.compile(rf"{_TEXT}\[\[{_TEXT}\]\]{_TEXT}(?: \| |\Z)")
 
 
 def write_review(
@@ -28,7 +32,7 @@ def write_review(
     rows.writerow(COLUMNS)
     for name, effect in effects.items():
         card = cards[name]
-        passages = " | ".join("{before}[[{token}]]{after}".format(**passage) for passage in card.passages)
+        passages = " | ".join("{}[[{}]]{}".format(*(_escaped(x[part]) for part in PARTS)) for x in card.passages)
         evidence = [card.label or "", " ".join(map(repr, card.promotes)), passages, card.link or ""]
         rows.writerow(["", name, f"{effect:.4g}", *map(inert, evidence), "", _tie(saes[Node.parse(name).site])])
     write_text(path, "\ufeff" + table.getvalue())  # The mark tells Excel that this is UTF-8.
@@ -63,6 +67,17 @@ def review_rows(path: PathLike) -> list[dict[str, str]]:
     records = read_file(as_path(path), lambda name: column_key(name) == "feature")
     rows = [dict.fromkeys(COLUMNS, "") | {column_key(k): str(v or "") for k, v in row.items()} for _, row in records]
     return [row | {"decision": row["decision"].strip().lower()} for row in rows]
+
+
+def passages_of(cell: str) -> list[list[str]]:
+    """Each passage of a row, as the text before its token, the token, and the text after it."""
+    found = _PASSAGE.findall(re.sub(r"^'(?=[=+@-])", "", cell)) if "[[" in cell else []
+    return [[re.sub(r"\\([\[\]|\\])", r"\1", part) for part in passage] for passage in found]
+
+
+def _escaped(text: str) -> str:
+    """On one line, and with a backslash before whatever marks a token or parts passages."""
+    return re.sub(r"[\[\]|\\]", r"\\\g<0>", re.sub(r"\r?\n", "⏎", text))
 
 
 def _tie(saes: str) -> str:

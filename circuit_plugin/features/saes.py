@@ -28,7 +28,7 @@ WEIGHTS = "sae_weights.safetensors"
 
 @dataclass(frozen=True, eq=False)
 class Sae:
-    """What `engine.coder.Coder` takes. Neurons are an SAE with no tensors."""
+    """What `engine.coder.Coder` takes. With no tensors, a site's own dimensions are the features."""
 
     tensors: dict[str, Tensor]
     settings: dict[str, Any]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,13 +90,29 @@ class Circuit:
         return replace(self, indices=self.indices[live], scores=scores)
 
     def top(self, edges: int) -> Circuit:
-        """Its first `edges` edges, less those that then cannot affect the result."""
+        """Its first `edges` edges, less those that then cannot affect the result. It warns if none is left."""
+        circuit = self.top_or_empty(edges)
+        if why := circuit.provenance.get("why_empty"):
+            warnings.warn(f"The circuit is empty: {why}.", skip_file_prefixes=(str(Path(__file__).parents[1]),))
+        return circuit
+
+    def top_or_empty(self, edges: int) -> Circuit:
+        """As `top`, for trying sizes. `provenance["why_empty"]` stands in for the warning."""
         best = slice(whole_number("The number of edges", edges, least=0))
-        scores, provenance = (
-            None if self.scores is None else self.scores[best],
-            {**self.provenance, "edges_asked": int(edges)},
+        scores, provenance = None if self.scores is None else self.scores[best], dict(self.provenance)
+        provenance.pop("why_empty", None)
+        asked = Circuit(self.graph, self.indices[best], scores, provenance | {"edges_asked": int(edges)})
+        live = asked.prune()
+        return (
+            live if live or not asked else replace(live, provenance=live.provenance | {"why_empty": asked._why_dead()})
         )
-        return Circuit(self.graph, self.indices[best], scores, provenance).prune()
+
+    def _why_dead(self) -> str:
+        if "logits" not in self.nodes:
+            fault = "enters the logits"
+        else:
+            fault = "lies on a whole path from the input to the logits" if "input" in self.nodes else "leaves the input"
+        return f"none of the best {len(self):,} edges {fault}. Ask for more, or use `fill`, which goes further down"
 
     def complement(self) -> Circuit:
         """Every other edge: the model with this circuit knocked out."""

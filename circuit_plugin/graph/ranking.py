@@ -66,13 +66,17 @@ class Ranking(Mapping[str, float]):
         return f"Ranking({len(self):,} edges, by {self.provenance.get('method', 'score')})"
 
     def top(self, edges: int) -> Circuit:
-        """The best `edges` edges, less those that then cannot affect the result."""
+        """The best `edges` edges, less those that then cannot affect the result. It warns if none is left."""
         return self._as_circuit().top(edges)
+
+    def top_or_empty(self, edges: int) -> Circuit:
+        """As `top`, for trying sizes: without the warning."""
+        return self._as_circuit().top_or_empty(edges)
 
     def fill(self, edges: int) -> Circuit:
         """The largest of the `top` circuits that has at most `edges` edges once dead ones are removed."""
         sizes = range(min(whole_number("The number of edges", edges, least=0), len(self)), len(self) + 1)
-        best = self.top(sizes[bisect_right(sizes, edges, key=lambda size: len(self.top(size))) - 1])
+        best = self.top_or_empty(sizes[bisect_right(sizes, edges, key=lambda size: len(self.top_or_empty(size))) - 1])
         return replace(best, provenance={**best.provenance, "edges_asked": int(edges)})
 
     def chosen(self, edges: int | None = None) -> Circuit:
@@ -81,7 +85,7 @@ class Ranking(Mapping[str, float]):
         own = self.provenance.get("edges_asked", self.provenance.get("options", {}).get("edges"))
         if self.circuit is not None and edges in (None, own):
             return self.circuit
-        return self.top(DEFAULT_EDGES if edges is None else edges)
+        return self.top_or_empty(DEFAULT_EDGES if edges is None else edges)
 
     def ordering_scores(self) -> Float[np.ndarray, "edge"]:
         """For tools that sort by score: the scores if their sizes give the order, or else ranks from 1 down to 0."""

@@ -72,7 +72,7 @@ def acdc(
         }
         for (threshold, name), edges, state in zip(settings, kept, found, strict=True)
     ]
-    circuit = ranking.top(int(kept[0].sum())) if len(found) == 1 else None
+    circuit = ranking.top_or_empty(int(kept[0].sum())) if len(found) == 1 else None
     return replace(ranking, circuit=circuit).with_provenance({"searches": summaries})
 
 

@@ -81,10 +81,10 @@ def learned(
     scores = np.zeros((len(drafts), len(graph)))
     scores[:, candidates] = drafts - drafts.min(1, keepdims=True) + 1
     # The best draft's edges go first, in the last draft's order. With unrelated tasks, KL alone cannot judge drafts.
-    circuits = [job.ranking(each, [each], "", start).top(size) for each in scores]
+    circuits = [job.ranking(each, [each], "", start).top_or_empty(size) for each in scores]
     learnt = scores[-1] + (circuits[-1] if others else _best_circuit(job, circuits)).kept * scores[-1].max()
     ranking = job.ranking(learnt, [learnt], "learned score", start)
-    return replace(ranking, circuit=ranking.top(size))
+    return replace(ranking, circuit=ranking.top_or_empty(size))
 
 
 def _best_circuit(job: Job, circuits: list[Circuit]) -> Circuit:

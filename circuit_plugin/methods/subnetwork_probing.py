@@ -37,7 +37,7 @@ def subnetwork_probing(job: Job, *, penalty: float = 2.0, steps: int = 300, pair
         "seed": job.seed,
     }
     ranking = induced_ranking(job, job.experiment.run("Learning gates", _learn, options, total=steps)["theta"])
-    return replace(ranking, circuit=ranking.top(int((ranking.scores > 0).sum())))
+    return replace(ranking, circuit=ranking.top_or_empty(int((ranking.scores > 0).sum())))
 
 
 def _learn(bench: Bench, state: State, penalty: float, steps: int, group: int, seed: int) -> Iterator[None]:

@@ -9,14 +9,15 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..errors import counted
+from ..evaluation.verdict import figure, verdict
 from ..features.names import Node
-from ..features.review import review_rows
+from ..features.review import passages_of, review_rows
 from ..files import PathLike, as_path, write_text
 from ..graph import Circuit
 from ..graph.storage import read_header
 from .charts import against_exact, size_curves
 from .layout import faintest, lay_out_edges, lay_out_features, strengths
-from .words import figure, methods_paragraph, pairs_tested, verdict
+from .words import methods_paragraph, pairs_tested
 
 if TYPE_CHECKING:
     from ..features.circuit import FeatureCircuit
@@ -72,7 +73,8 @@ def circuit_page(measured: Study) -> str:
         study=study,
         result=result,
         view=view,
-        verdict=verdict(result),
+        verdict=measured.verdict,
+        completeness=measured.completeness[1],
         pairs=pairs_tested(found, result["provenance"]),
         curves=size_curves(study["curve"], result, study["random"], "edges"),
         exact=exact,
@@ -108,7 +110,7 @@ def feature_page(circuit: FeatureCircuit, result: dict[str, Any]) -> str:
         "features.html",
         result=result,
         view=view,
-        verdict=verdict(result, "node"),
+        verdict=verdict(result, [], "node"),
         pairs=pairs_tested(circuit.provenance, result["provenance"]),
         curves=size_curves(result["curve"], result, [], "nodes"),
         methods=methods_paragraph(circuit.provenance, result["provenance"], size, "node"),
@@ -117,7 +119,7 @@ def feature_page(circuit: FeatureCircuit, result: dict[str, Any]) -> str:
 
 def review_page(rows: list[dict[str, str]]) -> str:
     """`rows` are those of SHIFT's review file. The page gives that file back with the decisions in it."""
-    return render("review.html", rows=rows)
+    return render("review.html", rows=rows, passages=[passages_of(row["passages"]) for row in rows])
 
 
 def _size_line(point: dict[str, Any], unit: str) -> str:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import InputError, choose
+from ..evaluation.verdict import Verdict, completeness, verdict
 from ..files import PathLike, as_path, write_text
 from ..graph import Circuit, Ranking
 from ..graph.loading import as_circuit
 from ..graph.storage import check_format, has_signed_scores, header, read_header, reading
 from . import EXTRAS
-from .words import verdict
 
 if TYPE_CHECKING:
     from ..evaluation.result import Result
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 MULTIPLES = (1 / 10, 1 / 5, 1 / 3, 2 / 3, 5 / 3, 10 / 3)
 """The sizes on the curve, beside the circuit's own."""
-CURVE_PAIRS, EFFECT_PAIRS, RANDOM_CIRCUITS = 128, 16, 3
+CURVE_PAIRS, CONTROL_PAIRS, EFFECT_PAIRS, RANDOM_CIRCUITS = 128, 48, 16, 3
 MOST_EDGES, MOST_HEADS, QUERIES, KEYS = 6000, 400, 20, 200
 EXACT_EDGES, RESAMPLES = 50, 10
 
@@ -36,7 +36,21 @@ class Study:
     """docs/formats.md describes it."""
 
     def __repr__(self) -> str:
-        return f"Study({verdict(self.data['result'])[1]!r})"
+        return f"Study({self.verdict.headline!r})"
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict(self.data["result"], self.data["random"])
+
+    @property
+    def passed(self) -> bool:
+        """Whether the circuit carries the behaviour: by its interval, its controls, and the likeliest tokens."""
+        return self.verdict.passed
+
+    @property
+    def completeness(self) -> tuple[bool, str]:
+        """Whether the circuit is also all that carries it, and a sentence on that."""
+        return completeness(self.passed, self.data["knocked_out"], self.data.get("random_knocked_out", []))
 
     @property
     def drawn_sizes(self) -> int:
@@ -98,7 +112,6 @@ def study(
         extras: The costly parts: "minimality", "stability" (which needs `train`), "exact" and "mib".
         settings: As for `evaluate`.
     """
-    from ..evaluation.controls import random_circuit
     from ..evaluation.evaluate import experiment_for, measure, with_unrelated
     from ..evaluation.result import Result
 
@@ -113,27 +126,27 @@ def study(
     # Edges without scores stand in no order, so their first few are no circuit worth measuring.
     scored = edges.scores is not None
     asked = {min(len(edges), max(1, round(size * multiple))) for multiple in MULTIPLES if scored}
-    others = {len(found): found for count in sorted(asked) if len(found := edges.top(count)) not in (0, len(chosen))}
-    controls = [chosen.complement(), *(random_circuit(chosen, seed) for seed in range(RANDOM_CIRCUITS))]
+    others = {
+        len(found): found for count in sorted(asked) if len(found := edges.top_or_empty(count)) not in (0, len(chosen))
+    }
 
     with experiment_for(model, test, [chosen], settings, chosen.graph.granularity) as experiment:
         if result is not None and result.provenance != experiment.provenance():
             raise InputError("That result is of another model, other pairs or other settings. Give its circuit.")
         few = len(experiment.examples) <= CURVE_PAIRS
         sample = experiment if few else experiment.sample(CURVE_PAIRS, 0)
-        knocked_out, *rest = measure(sample, [*controls, *others.values(), *[chosen] * (few and result is None)])
+        rest = measure(sample, [*others.values(), *[chosen] * (few and result is None)])
         result = result or (rest.pop() if few else measure(experiment, [chosen])[0])
         result = with_unrelated(experiment, [result], unrelated)[0] if unrelated else result
-        curve = sorted([*rest[RANDOM_CIRCUITS:], result], key=lambda each: len(each.circuit))
+        curve = sorted([*rest, result], key=lambda each: len(each.circuit))
         drawn = [each.circuit for each in curve if len(each.circuit) <= MOST_EDGES]
         listed = _listed(drawn or [chosen.top(MOST_EDGES)], edges)
         data = {
             **header("study", chosen.graph, chosen.provenance),
             "result": result.to_dict(),
             "curve": [each.figures() for each in curve],
-            "curve_pairs": knocked_out.pairs,
-            "knocked_out": knocked_out.figures(),
-            "random": [each.figures() for each in rest[:RANDOM_CIRCUITS]],
+            "curve_pairs": len(sample.examples),
+            **_controls(experiment, chosen),
             "worst": _worst(experiment, result),
             "attention": _attention(experiment, listed),
         }
@@ -146,6 +159,22 @@ def study(
     for name in extras:
         _add_extra(name, data, model, test, train, edges, chosen, listed, settings)
     return Study(data)
+
+
+def _controls(experiment: Experiment, circuit: Circuit) -> dict[str, Any]:
+    from ..evaluation.controls import in_trunk, knocked_out, random_circuit
+    from ..evaluation.evaluate import measure
+
+    random = [random_circuit(circuit, seed) for seed in range(RANDOM_CIRCUITS)]
+    results = measure(experiment.sample(CONTROL_PAIRS, 0), [*random, *map(knocked_out, [circuit, *random])])
+    figures = [each.figures() for each in results]
+    return {
+        "control_pairs": results[0].pairs,
+        "trunk_edges": int(in_trunk(circuit).sum()),
+        "random": figures[:RANDOM_CIRCUITS],
+        "knocked_out": figures[RANDOM_CIRCUITS],
+        "random_knocked_out": figures[RANDOM_CIRCUITS + 1 :],
+    }
 
 
 def _listed(circuits: list[Circuit], edges: Ranking | Circuit) -> Circuit:
@@ -188,16 +217,20 @@ def _worst(experiment: Experiment, result: Result) -> list[dict[str, Any]]:
 def _attention(experiment: Experiment, listed: Circuit) -> dict[str, Any] | None:
     """In hundredths, on the first test prompt, for the heads of the best edges."""
     from ..evaluation.attention import attention
-    from ..tasks.tokens import show
+    from ..tasks.tokens import joined
 
     senders = dict.fromkeys(listed.graph.senders[sender] for sender in listed.graph.ends(listed.indices)[1])
     names = [name for name in senders if ".h" in name][:MOST_HEADS]
     if not names:
         return None
     patterns = attention(experiment, [tuple(map(int, name[1:].split(".h"))) for name in names], QUERIES)  # type: ignore[misc]
-    tokens = show(experiment.model.tokenizer, experiment.examples[0]["clean"][: patterns.shape[-1]])
+    # Tokens that share a character are one key, with their attention added up, and one query: the last of them.
+    groups = joined(experiment.model.tokenizer, experiment.examples[0]["clean"][: patterns.shape[-1]])
+    first_query = patterns.shape[-1] - patterns.shape[-2]
+    queries = [end - 1 - first_query for _, _, end in groups if end > first_query]
+    patterns = np.add.reduceat(patterns[:, queries], [first for _, first, _ in groups], axis=-1)
     return {
-        "tokens": tokens[-KEYS:],
+        "tokens": [text for text, _, _ in groups[-KEYS:]],
         "heads": dict(zip(names, (100 * patterns[..., -KEYS:]).round().astype(int).tolist(), strict=True)),
     }
 

@@ -1,9 +1,8 @@
-"""A result in plain sentences: the verdict, and a paragraph of methods for a paper."""
+"""A result in plain sentences: which pairs it was tested on, and a paragraph of methods for a paper."""
 
 from typing import Any
 
 from ..errors import counted
-from ..evaluation.limits import FAITHFUL, OVER_OPTIMISED, PARTLY_FAITHFUL
 
 METHODS = {
     "learned": "a budgeted edge mask learned from an EAP-IG prior",
@@ -24,35 +23,6 @@ ABLATIONS = {
     "position-mean": "its mean at that position",
     "zero": "zero",
 }
-
-
-def figure(value: float | None, places: int = 2) -> str:
-    """A number as it is printed: with a real minus, and none before a zero."""
-    return "–" if value is None else f"{value:z,.{places}f}".replace("-", "−")
-
-
-def verdict(result: dict[str, Any], unit: str = "edge") -> tuple[str, str]:
-    """A tone, which is "good", "warn" or "bad", and a headline."""
-    share, count = result["faithfulness"], result[f"{unit}s"]
-    if share is None:
-        return "bad", "The model does not show this behaviour, so there is no circuit to find"
-    if not count:
-        return "bad", f"The circuit is empty. Ask for more {unit}s"
-    these, percent = f"These {count:,} {unit}s" if count > 1 else f"This {unit}", f"{figure(100 * share, 0)}%"
-    carry, overshoot, do = ("carry", "overshoot", "do") if count > 1 else ("carries", "overshoots", "does")
-    if share > OVER_OPTIMISED:
-        return "warn", f"{these} {overshoot} the model ({percent} of the behaviour): the circuit is over-optimised"
-    if share < PARTLY_FAITHFUL:
-        return "bad", f"{these} {do} not carry the behaviour ({percent} of it)"
-    if share < FAITHFUL:
-        return "warn", f"{these} {carry} only part of the behaviour ({percent})"
-    # Even untrained SAEs give faithful circuits, through their error nodes.
-    if (alone := result.get("faithfulness_without_errors", share)) < PARTLY_FAITHFUL:
-        return (
-            "warn",
-            f"{these} {carry} the behaviour ({percent}), but only {figure(100 * alone, 0)}% without error nodes",
-        )
-    return "good", f"{these} {carry} the behaviour ({percent} of it)"
 
 
 def _is_held_out(found: dict[str, Any], used: dict[str, Any]) -> bool:
@@ -91,8 +61,9 @@ def methods_paragraph(found: dict[str, Any], used: dict[str, Any], size: str, un
     text += f"We evaluated {size} on {pairs_tested(found, used)} by {metrics}KL(model ‖ circuit), "
     text += f"with every other {unit} set to {ABLATIONS[used['ablation']]}. "
     text += "Faithfulness is (circuit − empty) / (model − empty), on means. "
+    text += "Intervals are 95% bootstrap intervals over pairs. "
     if unit == "edge":
-        text += f"Intervals are 95% bootstrap intervals over pairs. Key and value inputs: {used['key_value_inputs']}. "
+        text += f"Key and value inputs: {used['key_value_inputs']}. "
     else:
         text += "Sites without an SAE stayed intact, in the empty circuit too. "
     if skipped := used["task"]["skipped_rows"]:

@@ -15,6 +15,7 @@ def test_faithfulness_is_a_ratio_of_means():
     circuits = [cp.Circuit.empty(model), cp.Circuit.from_edges(model, planted.EDGES), cp.Circuit.full(model)]
     empty, circuit, full = (slow.measure_circuit(model, task, each.edges)[0].mean() for each in circuits)
     results = cp.evaluate(model, task, circuits)
+    assert (results[2].metric, results[2].empty_metric) == pytest.approx((full, empty), abs=1e-4)
     assert [result.faithfulness for result in results] == pytest.approx(
         [0, (circuit - empty) / (full - empty), 1], abs=1e-5
     )

@@ -3,13 +3,16 @@
 from collections import Counter
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd.functional import jvp
 
 import circuit_plugin as cp
+from circuit_plugin.evaluation.intervals import interval
 from circuit_plugin.features.names import Node
 
+import planted
 import saes
 import tiny
 
@@ -219,3 +222,16 @@ def test_cards_show_the_strongest_passages_and_survive_saving(tmp_path):
     assert circuit.to_networkx().nodes[name]["label"] == "=1+1"
     with pytest.raises(cp.InputError, match="other SAEs"):
         cp.attach_saes(model, saes.random_sae("r1", seed=5), texts, check=False).evaluate(tiny.task(), circuit)
+
+
+def test_a_circuit_of_features_has_intervals_over_its_pairs():
+    model, task = planted.model(0), planted.task(12, 0)
+    features = cp.attach_saes(model, saes.random_sae("m0", 80), task, check=False)
+    circuit = features.rank(task, "attribution").top(5)
+    result, alone = features.evaluate(task, circuit), [features.evaluate(task[n : n + 1], circuit) for n in range(12)]
+    metric, whole, empty = (
+        np.array([getattr(x, name) for x in alone]) for name in ("metric", "model_metric", "empty_metric")
+    )
+    assert result.intervals["faithfulness"] == pytest.approx(interval(metric - empty, whole - empty), abs=1e-3)
+    for name, (low, high) in result.intervals.items():
+        assert low < getattr(result, name) < high

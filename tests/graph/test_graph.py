@@ -155,3 +155,22 @@ def test_damaged_newer_and_foreign_files_are_refused(tmp_path):
             Circuit.load(path)
     with pytest.raises(InputError, match="Give a ranking saved by"):
         Ranking.load(path)
+
+
+@pytest.mark.parametrize(
+    ("best", "why"),
+    [
+        (["input->m0", "m0->m1"], "enters the logits"),
+        (["m0->m1", "m1->logits"], "leaves the input"),
+        (["input->m0", "m1->logits"], "lies on a whole path"),
+    ],
+)
+def test_an_empty_top_says_why(best, why):
+    graph = Graph(2, 2, 2)
+    scores = np.zeros(len(graph))
+    scores[graph.indices(best)] = 1
+    ranking = Ranking.by_magnitude(graph, scores)
+    with pytest.warns(UserWarning, match=f"none of the best 2 edges {why}") as caught:
+        circuit = ranking.top(2)
+    assert caught[0].filename == __file__ and not circuit and why in circuit.provenance["why_empty"]
+    assert "why_empty" not in ranking.top(len(graph)).provenance | ranking.top(0).provenance

@@ -8,11 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 import circuit_plugin as cp
+from circuit_plugin.evaluation.verdict import figure
 from circuit_plugin.features.circuit import Card
 from circuit_plugin.features.jobs import circuit_job
 from circuit_plugin.features.review import read_review, write_review
 from circuit_plugin.report.pages import write_feature_report, write_review_page
-from circuit_plugin.report.words import figure
 
 import planted
 import saes
@@ -113,3 +113,65 @@ def test_the_overview_leads_to_each_report(opened, circuits):
     page = opened("runs/index.html")
     page.get_by_role("link", name="training_step-10").click()
     expect(page.locator("h1")).to_contain_text("carry the behaviour")
+
+
+def test_marks_outlast_a_reload_going_back_and_a_second_round(opened, tmp_path):
+    review, names = tmp_path / "review.csv", ["m0.f1", "m0.f2", "m0.f3"]
+    write_review(review, dict.fromkeys(names, 0.5), dict.fromkeys(names, Card()), {"m0": "abc"})
+    page = opened(path := write_review_page(review))
+    page.get_by_label("remove").nth(0).check()
+    page.get_by_placeholder("Reason").nth(0).fill("gender")
+    (tmp_path / "other.html").write_text("<p>Elsewhere")
+    for leave in (page.reload, lambda: opened(tmp_path / "other.html").go_back()):
+        leave()
+        expect(page.locator("#count")).to_have_text("1 to remove, 0 to keep, 2 unmarked")
+        expect(page.get_by_placeholder("Reason").nth(0)).to_have_value("gender")
+
+    def download():
+        with page.expect_download() as file:
+            page.get_by_role("button").click()
+        file.value.save_as(review)
+        return read_review(review, {"m0": "abc"})
+
+    download()
+    opened(path).get_by_label("keep").nth(1).check()
+    assert download() == {"m0.f1": "remove", "m0.f2": "keep"}
+    review.write_text(review.read_text().replace('"remove"', '"keep"'))  # What is typed into the file wins.
+    expect(opened(write_review_page(review)).locator("#count")).to_have_text("0 to remove, 2 to keep, 1 unmarked")
+
+
+def test_passages_keep_their_brackets_bars_and_line_breaks(opened, tmp_path):
+    parts = [
+        {"before": "- see [[Paris]] | a\\", "token": "]]", "after": " x | y\nz"},
+        {"before": "", "token": "[", "after": "|"},
+    ]
+    write_review(tmp_path / "review.csv", {"m0.f1": 0.5}, {"m0.f1": Card(None, [], parts)}, {"m0": "abc"})
+    page = opened(write_review_page(tmp_path / "review.csv"))
+    assert page.locator(".passage").all_text_contents() == ["- see [[Paris]] | a\\]] x | y⏎z", "[|"]
+    assert page.locator("mark").all_text_contents() == ["]]", "["]
+
+
+def test_other_scripts_emoji_and_line_breaks_are_shown_whole(opened, tmp_path):
+    model, ending = planted.model(0), " 東京🙂\nso"
+    rows = [vars(x) | {"clean": x.clean + ending, "corrupted": x.corrupted + ending} for x in planted.task(6, 0)]
+    task = cp.load_task(
+        [{name: row[name] for name in ("clean", "corrupted", "answer", "wrong_answer")} for row in rows]
+    )
+    page = opened(cp.study(model, task, cp.discover(model, task, "eap"), circuit=4).save(tmp_path))
+    assert "東京🙂⏎so" in page.inner_text("#panel") and "🙂\nso" in page.locator("td.prompt").first.inner_text()
+    page.locator('.node[data-name="a0.h1"]').click()
+    assert {"東", "京", "🙂", "⏎"} <= set(page.locator("#panel .key").all_text_contents())
+    shares = page.locator("#panel .pattern tr").nth(-2).locator("td").evaluate_all("x => x.map(y => parseInt(y.title))")
+    assert sum(shares) == pytest.approx(100, abs=6) and "\ufffd" not in page.content()
+
+    features = cp.attach_saes(model, saes.random_sae("m0", 80), task, check=False)
+    circuit, evaluation = circuit_job(features, task, task, nodes=12, method="attribution", texts=["東京🙂"])
+    write_feature_report(circuit, evaluation, tmp_path)
+    page = opened(tmp_path / "report.html")
+    marked = {passage["token"] for card in circuit.cards.values() for passage in card.passages}
+    assert marked and marked <= set("東京🙂") and "\ufffd" not in page.content()
+    shown = [row.split("\t")[:2] for row in page.locator("#nodes tr").all_inner_texts()[1:]]
+    assert {name: float(x.replace("−", "-")) for name, x in shown} == pytest.approx(circuit.effects, rel=0.01)
+    assert "residual dimensions" in page.inner_text("header") and "neuron" not in page.inner_text("main")
+    page.locator(".node.feature").first.click()
+    expect(page.locator("#panel")).to_contain_text("Its effect on the metric is")

@@ -61,7 +61,10 @@ def test_each_method_runs_or_says_why_not(method, family, settings):
         return
     ranking = cp.discover(model, task, method, **options)
     assert np.isfinite(ranking.scores).all() and np.ptp(ranking.scores) > 0
-    assert cp.evaluate(model, task, ranking.top(len(ranking))).kl == pytest.approx(0, abs=1e-5)
+    # Removing dead edges from the ranking's better half must change nothing, and that half is not the model.
+    half = cp.Circuit(ranking.graph, ranking.order[: len(ranking) // 2], None, ranking.provenance)
+    whole, pruned = cp.evaluate(model, task, [half, ranking.top_or_empty(len(half))])
+    assert pruned.pair_kl == pytest.approx(whole.pair_kl, abs=1e-4) and whole.kl > 1e-6
 
 
 @pytest.mark.parametrize("method", ["learned", "edge-pruning", "subnetwork-probing", "acdc", "eap-acdc", "exact"])

@@ -11,7 +11,7 @@ from circuit_plugin.evaluation.attention import attention
 from circuit_plugin.evaluation.intervals import interval
 from circuit_plugin.evaluation.mib import MibCurve
 from circuit_plugin.plugin.experiment import Experiment
-from circuit_plugin.report.words import pairs_tested, verdict
+from circuit_plugin.report.words import pairs_tested
 from circuit_plugin.tasks.task import parts_as_recorded
 
 import planted
@@ -42,8 +42,7 @@ def test_a_study_of_the_planted_circuit():
         model, test, ranking, circuit=8, extras=["minimality", "stability", "exact", "mib"], train=train
     ).data
     assert data["result"]["kl"] == pytest.approx(cp.evaluate(model, test, circuit).kl, abs=1e-6)
-    assert verdict(data["result"])[0] == "good" and abs(data["knocked_out"]["faithfulness"]) < 0.05
-    assert all(abs(each["faithfulness"]) < 0.05 and each["edges"] <= len(circuit) for each in data["random"])
+    assert cp.Study(data).passed and abs(data["knocked_out"]["faithfulness"]) < 0.05
     assert [pair["kl"] for pair in data["worst"]] == pytest.approx(
         sorted(cp.evaluate(model, test, circuit).pair_kl)[:-6:-1], abs=1e-5
     )
@@ -83,13 +82,6 @@ def test_signed_and_absolute_curves_take_different_edges():
     ]
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_random_circuits_are_connected_and_near_the_size(seed):
-    like = tiny.random_circuit(tiny.model("llama").graph, 0.4, seed)
-    drawn = cp.random_circuit(like, seed)
-    assert drawn == drawn.prune() != cp.random_circuit(like, seed + 1) and 0.7 * len(like) <= len(drawn) <= len(like)
-
-
 @pytest.mark.parametrize("family", ["gpt2", "llama", "neox-parallel", "gemma2"])
 def test_attention_equals_the_models_own(family):
     eager, task = tiny.module(family), tiny.task(1, seed=2)
@@ -107,28 +99,6 @@ def test_each_circuit_is_run_in_the_others_place():
     ]
     table = [[result.faithfulness for result in row] for row in cp.cross_evaluate(cases)]
     np.testing.assert_allclose(table, np.eye(2), atol=0.05)
-
-
-@pytest.mark.parametrize(
-    ("share", "tone", "words"),
-    [
-        (None, "bad", "does not show"),
-        (-0.21, "bad", "do not carry the behaviour (−21% of it)"),
-        (-0.001, "bad", "(0% of it)"),
-        (0.6, "warn", "only part"),
-        (1.1, "good", "carry"),
-        (1.6, "warn", "over-optimised"),
-    ],
-)
-def test_verdicts(share, tone, words):
-    found = verdict({"faithfulness": share, "edges": 9})
-    assert found[0] == tone and words in found[1]
-
-
-def test_a_circuit_of_features_gets_no_praise_for_its_error_nodes():
-    result = {"faithfulness": 0.85, "faithfulness_without_errors": 0.0, "nodes": 1}
-    assert verdict(result, "node") == ("warn", "This node carries the behaviour (85%), but only 0% without error nodes")
-    assert verdict(result | {"faithfulness_without_errors": 0.74}, "node")[0] == "good"
 
 
 def test_halves_of_different_sets_of_pairs_are_not_called_held_out():

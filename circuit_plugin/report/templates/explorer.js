@@ -102,7 +102,9 @@ function hint(name) {
   return row[best] >= 15 ? ["looks at ", token(attention.tokens[best]), ` ${row[best]}%`] : [];
 }
 
-const token = (text) => make("code", {}, text.replaceAll("\n", "⏎"));
+const oneLine = (text) => text.replaceAll("\n", "⏎");
+const token = (text) => make("code", {}, oneLine(text));
+const short = (text) => [...oneLine(text)].slice(0, 12).join("");
 
 function ranked(title, items) {
   const most = Math.max(1e-30, ...items.map((item) => Math.abs(item.effect ?? 0)));
@@ -123,8 +125,8 @@ function pattern(name) {
     make("h3", {}, "Attention on a test prompt"),
     make("p", { class: "note" }, "Each row is a token, and shows where it looks."),
     make("table", { class: "pattern" },
-      ...rows.map((row, place) => make("tr", {}, make("th", {}, queries[place].slice(0, 12)), ...row.map(cell))),
-      make("tr", {}, make("th"), ...attention.tokens.map((text) => make("th", { class: "key" }, text.slice(0, 12))))),
+      ...rows.map((row, place) => make("tr", {}, make("th", {}, short(queries[place])), ...row.map(cell))),
+      make("tr", {}, make("th"), ...attention.tokens.map((text) => make("th", { class: "key" }, short(text))))),
   ];
 }
 
@@ -146,15 +148,16 @@ function drawPanel(links, effects) {
   const name = state.chosen;
   if (name) {
     const back = make("a", { click: () => choose(name) }, "show all");
+    const effect = name in view.nodeEffects ? [make("p", {}, `Its effect on the metric is ${signed(effects.get(name))}.`)] : [];
     const lists = [ranked("Reads from", ends("target", "source", name)), ranked("Writes to", ends("source", "target", name))];
-    return byId("panel").replaceChildren(make("h3", {}, `${name} `, make("small", {}, back)), ...card(name), ...pattern(name), ...lists.flat());
+    return byId("panel").replaceChildren(make("h3", {}, `${name} `, make("small", {}, back)), ...effect, ...card(name), ...pattern(name), ...lists.flat());
   }
   const writers = hinted(ends("target", "source", "logits"));
   const others = [...effects].filter(([node, effect]) => effect && node !== "input" && !writers.some((item) => item.name === node));
   byId("panel").replaceChildren(
     ...ranked("What writes the answer", writers),
     ...ranked("The strongest other nodes", hinted(others.sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).map(([node, effect]) => ({ name: node, effect })))),
-    attention ? make("p", { class: "note" }, "Attention is from the last token of: ", attention.tokens.join("").slice(-200)) : "",
+    attention ? make("p", { class: "note" }, "Attention is from the last token of: ", [...oneLine(attention.tokens.join(""))].slice(-200).join("")) : "",
     make("p", { class: "note" }, "Click a node to see its edges" + (attention ? " and its attention." : " and its passages.")),
   );
 }
