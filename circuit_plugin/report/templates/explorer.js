@@ -95,6 +95,7 @@ function drawCircuit(links, effects) {
 // A few words on a node: a feature's label or tokens, or the token that a head looks at most from the last position.
 function hint(name) {
   const card = view.cards[name];
+  if (card && !card.label && !card.passages.length) return [];
   if (card) return card.label ? [card.label] : ["on ", ...[...new Set(card.passages.map((x) => x.token))].slice(0, 3).flatMap((text) => [token(text), " "])];
   const row = attention?.heads[name]?.at(-1);
   if (!row) return [];
