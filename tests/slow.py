@@ -15,7 +15,7 @@ def run(model, ids, weight=None, ablated=None):
     as [position, 1]. The rest comes from `ablated`.
     """
     hf, layout, graph = model.module, model.architecture, model.graph
-    scale = model.spec["residual_scale"]
+    scale = model.layout["mlp"]["multiplier"]
     outputs, seen, busy = {}, {}, []
 
     def quietly(module, x):
@@ -40,7 +40,8 @@ def run(model, ids, weight=None, ablated=None):
         hooks.append(module.register_forward_hook(lambda _, args, out: None if busy else function(args[0], out)))
 
     def add_layer(index, block):
-        norm, out = block.get_submodule(layout.attention_norm), block.get_submodule(layout.attention_out)
+        norm = block.get_submodule(layout.attention_norm) if layout.attention_norm else torch.nn.Identity()
+        out = block.get_submodule(layout.attention_out)
         owner = "h" if graph.n_kv_heads == graph.n_heads else "kv"
         units = [f"a{index}.h{head}<q>" for head in range(graph.n_heads)]
         units += [f"a{index}.{owner}{head}<{kind}>" for kind in "kv" for head in range(graph.n_kv_heads)]
@@ -51,7 +52,7 @@ def run(model, ids, weight=None, ablated=None):
             seen["residual"] = x
             outputs.setdefault("input", x[0])
 
-        before(norm, note_residual)
+        before(block.get_submodule(layout.attention_norm or layout.qkv[0]), note_residual)
         kinds = ["qkv"] if len(layout.qkv) == 1 else "qkv"
         for path, kind in zip(layout.qkv, kinds, strict=True):
             mine = [unit for unit in units if unit[-2] in kind]
@@ -66,16 +67,21 @@ def run(model, ids, weight=None, ablated=None):
             owners = torch.arange(z.shape[-1]) // (z.shape[-1] // graph.n_heads)
             factor = scale
             if layout.attention_post_norm:
-                post = block.get_submodule(layout.attention_post_norm)  # Gemma's RMS norm
-                factor = (1 + post.weight) * (total.square().mean(-1, keepdim=True) + post.eps).rsqrt()
+                post = block.get_submodule(layout.attention_post_norm)  # An RMS norm: Gemma's keeps its gain less 1.
+                gain, epsilon = (
+                    (1 + post.weight, post.eps) if hasattr(post, "eps") else (post.weight, post.variance_epsilon)
+                )
+                factor = gain * (total.square().mean(-1, keepdim=True) + epsilon).rsqrt()
             for head in range(graph.n_heads):
                 own = quietly(out, z * (owners == head)) - quietly(out, 0 * z)
                 outputs[f"a{index}.h{head}"] = (own * factor)[0]
 
         after(out, split_heads)
-        first, last = (block.get_submodule(layout.mlp[end]) for end in (0, -1))
+        first, last = (block.get_submodule(path) for path in (layout.mlp[0], layout.mlp_post_norm or layout.mlp[-1]))
         if layout.mlp_norm:
             before(block.get_submodule(layout.mlp_norm), lambda x: read(f"m{index}", x))
+        elif not layout.attention_norm:
+            before(first, lambda x: read(f"m{index}", x))
         else:
             before(first, lambda _: quietly(norm, read(f"m{index}", seen["residual"])))
         after(last, lambda _, y: outputs.update({f"m{index}": y.reshape(len(ids), -1) * scale}))

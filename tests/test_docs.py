@@ -12,6 +12,7 @@ import huggingface_hub.constants
 import pytest
 
 import circuit_plugin as cp
+from circuit_plugin.methods.recipe import Recipe
 from pipelines.cli import main
 
 import manual
@@ -60,7 +61,7 @@ def folder(files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("circuit_plugin.tasks.loading.DEFAULT_SIZE", 4)
-    monkeypatch.setattr("circuit_plugin.methods.learned.STEPS", 1)
+    monkeypatch.setattr("circuit_plugin.methods.learned.RECIPE", Recipe(steps=1))
     train_saes, little = cp.train_saes, {"features": 64, "steps": 40, "sampled_tokens": 0}
     monkeypatch.setattr(cp, "train_saes", lambda *given, **options: train_saes(*given, **options | little))
     return tmp_path

@@ -57,6 +57,7 @@ FAMILIES = {
     "gemma": ("gemma", {**_GROUPED, "num_key_value_heads": 1}),
     "gemma2": ("gemma2", {**_GROUPED, "sliding_window": 3, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", {**_GROUPED, "sliding_window": 3}),
+    "exaone4": ("exaone4", {**_GROUPED, "sliding_window": 3, "sliding_window_pattern": 2}),
     "granite": (
         "granite",
         {**_GROUPED, "residual_multiplier": 0.22, "embedding_multiplier": 3.0, "logits_scaling": 2.0},

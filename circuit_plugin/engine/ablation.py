@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch, unscored
-from .record import record
+from .record import Recording
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -34,7 +34,7 @@ def record_prompts(net: Network, prompts: list[list[int]]) -> tuple[Batch, list[
     """Every sender's output on every token of these prompts, by rows of the batch that is returned."""
     batch = Batch([unscored(ids, ids, [len(ids) - 1]) for ids in prompts], net.device)
     with torch.no_grad():
-        return batch, [x.to(net.device) for x in record(net, batch, whole=True).outputs()]
+        return batch, [x.to(net.device) for x in Recording(net, batch, whole=True).record().outputs()]
 
 
 def sum_by_position(net: Network, prompts: list[list[int]]) -> Means:

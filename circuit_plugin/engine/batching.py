@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeVar
 
-import psutil
 import torch
 
 from ..errors import InputError, NotFiniteError
@@ -14,29 +13,10 @@ if TYPE_CHECKING:
 
     from ..tasks.encoding import Example
 
-CPU_BUDGET = 0.6e9
-"""Bytes. On a CPU, larger batches are no faster."""
-CPU_LEAST_TOKENS = 256
-"""With fewer tokens a batch, reading a large model's weights takes longer than computing with them."""
-
 OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 
 if TYPE_CHECKING:
     T = TypeVar("T")
-
-
-def memory_available(device: torch.device) -> int:
-    if device.type == "cpu":
-        return psutil.virtual_memory().available
-    free, total = torch.accelerator.get_memory_info(device)
-    # A server holds each model to a share of its card.
-    share = torch.cuda.get_per_process_memory_fraction(device) if device.type == "cuda" else 1.0
-    return max(1, min(free, int(share * total) - torch.accelerator.memory_allocated(device)))
-
-
-def default_budget(device: torch.device, per_token: int) -> float:
-    half = 0.5 * memory_available(device)
-    return min(half, max(CPU_BUDGET, CPU_LEAST_TOKENS * per_token)) if device.type == "cpu" else half
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -17,7 +17,8 @@ from torch import Tensor
 from ..errors import InputError, NotFiniteError
 from .ablation import MEANS, by_rows, record_first_tokens, zeros
 from .batch import Batch
-from .batching import Batcher, default_budget
+from .batching import Batcher
+from .cpu import default_budget
 from .record import rebuild, record
 
 if TYPE_CHECKING:

@@ -28,10 +28,10 @@ class Coder:
         self.linear, self.settings, self.size = net.unpacked.linear, settings, settings["size"]
         self.tensors = {name: tensor.to(net.device, net.dtype) for name, tensor in tensors.items()}
         # TransformerLens centres what is written to the residual stream only where layer norms make that harmless.
-        self.centred = settings.get("centred", False) and net.layers[0].norm.centred
+        self.centred = settings.get("centred", False) and net.layers[0].attention.norm_before.centred
         self.shift: Tensor | float = 0.0
         if settings.get("without_value_bias"):
-            layer, n_kv_heads = net.layers[int(site[1:])], net.spec["n_kv_heads"]
+            layer, n_kv_heads = net.layers[int(site[1:])], net.layout["n_kv_heads"]
             values = net.in_trace(layer.constant_part)[-n_kv_heads:]
             self.shift = values.repeat_interleave(net.n_heads // n_kv_heads, 0).flatten()
 

@@ -1,6 +1,10 @@
-"""One block of the user's model, as the engine drives it.
+"""One layer of the user's model, as the engine drives it.
 
-A layer's q, k and v inputs are its *units*, numbered all q, then all k, then all v.
+A layer is two sublayers, attention and an MLP. Each adds this to the residual stream:
+
+    multiplier * norm_after(its own modules(norm_before(what it reads)))
+
+Either norm may be absent. Attention's q, k and v vectors are numbered all q, then all k, then all v.
 """
 
 from __future__ import annotations
@@ -10,101 +14,140 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .matmul import Frozen
-from .probes import Norm, weights, wide
+from .nnsight_internals import module_of
+from .norm import PLAIN, Norm
+from .projections import effective_weights, wide
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from jaxtyping import Float
 
+    from ..models.architecture import Layout, SublayerLayout
     from .batch import Batch
+    from .cpu import FrozenProducts
+    from .norm import Rules
+
+
+class Sublayer:
+    """Attention's `modules` are its q, k and v projections. The MLP's are all of it, in order."""
+
+    def __init__(self, block: Any, layout: SublayerLayout, like: Tensor) -> None:
+        before, after = layout["norm_before"], layout["norm_after"]
+        self.norm_before = Norm(block.get(before) if before else None, like)
+        self.modules = [block.get(path) for path in layout["modules"]]
+        self.norm_after = Norm(block.get(after) if after else None, like)
+        self.multiplier = layout["multiplier"]
+        self.entry = block.get(before or layout["modules"][0])
+        """The module whose input is what this sublayer reads."""
+
+    def multiplied(self, x: Tensor) -> Tensor:
+        return x if self.multiplier == 1 else x * self.multiplier
 
 
 class Layer:
-    """Built inside a trace. Results come back in the wide type, on the device of the first block."""
+    """Built inside a trace. Results come back in the wide type, on the device of the first layer."""
 
-    def __init__(self, block: Any, spec: dict[str, Any], like: Tensor, frozen: Frozen) -> None:
-        self.block, self.frozen = block, frozen
-        self.attention_norm = block.get(spec["attention_norm"])
-        self.projections = [block.get(path) for path in spec["qkv"]]
-        self.out = block.get(spec["attention_out"])
-        self.post_norm = block.get(spec["attention_post_norm"]) if spec["attention_post_norm"] else None
-        self.mlp_norm = block.get(spec["mlp_norm"]) if spec["mlp_norm"] else self.attention_norm
-        self.mlp_parts = [block.get(path) for path in spec["mlp"]]
-        self.residual_scale = spec["residual_scale"]
-        self.n_heads, n_kv_heads = spec["n_heads"], spec["n_kv_heads"]
-        self.n_units = self.n_heads + 2 * n_kv_heads
+    def __init__(self, block: Any, index: int, layout: Layout, like: Tensor, products: FrozenProducts) -> None:
+        self.block, self.index, self.products, self.parallel = block, index, products, layout["parallel"]
+        self.n_heads, self.n_kv_heads = layout["n_heads"], layout["n_kv_heads"]
+        self.n_qkv = self.n_heads + 2 * self.n_kv_heads
+        self.first_sender = 1 + index * (self.n_heads + 1)
+        """The number of its first head. Its other heads follow, then its MLP."""
+        self.first_receiver = index * (self.n_qkv + 1)
+        """The number of its first q. Its other q, k and v inputs follow, then its MLP."""
         self.dtype, self.home = like.dtype, like.device
-        self.device = next((p.device for p in block._module.parameters() if not p.is_meta), like.device)
+        self.device = next((p.device for p in module_of(block).parameters() if not p.is_meta), like.device)
 
         like = like.to(self.device)
-        self.norm = Norm(self.attention_norm, like)
+        self.attention, self.mlp = Sublayer(block, layout["attention"], like), Sublayer(block, layout["mlp"], like)
+        self.mlp_shares_norm = self.mlp.entry is self.attention.entry
+        self.out = block.get(layout["attention_out"])
+        self.attention.norm_before.measure()
+        self.attention.norm_after.measure()
         self.widths = self._read_projections(like)
-        self.d_head = sum(self.widths) // self.n_units
-        self.post = None if self.post_norm is None else Norm(self.post_norm, like)
+        self.d_head = sum(self.widths) // self.n_qkv
 
-        # slots[unit] is where the model's own projections put that unit.
-        self.slots = list(range(self.n_units))
-        self.interleaved = spec["qkv_layout"] == "interleaved"
+        # slots[number] is where the model's own projections put that q, k or v vector.
+        self.slots = list(range(self.n_qkv))
+        self.interleaved = layout["qkv_layout"] == "interleaved"
         if self.interleaved:
-            groups = torch.arange(self.n_units).view(n_kv_heads, -1)
+            groups = torch.arange(self.n_qkv).view(self.n_kv_heads, -1)
             self.slots = torch.cat([groups[:, :-2].flatten(), groups[:, -2], groups[:, -1]]).tolist()
-        self.units_by_slot = sorted(range(self.n_units), key=self.slots.__getitem__)
+        self.numbers_by_slot = sorted(range(self.n_qkv), key=self.slots.__getitem__)
         self._kept: dict[str, Tensor] = {}
         self._arrange(like)
 
-    def _read_projections(self, like: Tensor) -> list[int]:
-        """Give the width of each of the q, k and v projections."""
-        self.qkv_weights = [weights(projection, like) for projection in self.projections]
-        return [len(weight) for weight, _ in self.qkv_weights]
-
-    def _arrange(self, like: Tensor) -> None:
-        self.out_weight, self.out_bias = weights(self.out, like.new_empty(self.n_heads * self.d_head))
-        blocks = [part for weight, _ in self.qkv_weights for part in weight.split(self.d_head)]
-        self.unit_weights = [blocks[slot] for slot in self.slots]
-        biases = torch.cat([bias for _, bias in self.qkv_weights])
-        self.unit_biases = biases.view(self.n_units, self.d_head)[self.slots]
-
-    def _qkv(self, normed: Tensor) -> list[Tensor]:
-        return [self.frozen.linear(normed, weight, bias) for weight, bias in self.qkv_weights]
-
-    def _out(self, heads: Tensor) -> Tensor:
-        return self.frozen.linear(heads, self.out_weight, self.out_bias)
-
     def local(self, x: Tensor) -> Tensor:
+        """As the layer's own modules take it."""
         return x.to(self.device, self.dtype)
 
     def summable(self, x: Tensor) -> Tensor:
+        """As the engine adds it up."""
         return x.to(self.home, wide(self.dtype))
 
-    def project(self, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token unit d_head"]:
-        """q, k and v when every unit reads the same input."""
-        parts = self._qkv(self.attention_norm(self.local(x)))
-        qkv = (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).unflatten(-1, (self.n_units, -1))
+    # Running it
+
+    def project(self, x: Float[Tensor, "token d_model"], rules: Rules = PLAIN) -> Float[Tensor, "token qkv d_head"]:
+        """q, k and v when all read the same input."""
+        parts = self._qkv(self.attention.norm_before(self.local(x), rules))
+        qkv = (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).unflatten(-1, (self.n_qkv, -1))
         return qkv[:, self.slots] if self.interleaved else qkv
 
     def project_each(
-        self, x: Float[Tensor, "unit token d_model"], units: list[int]
-    ) -> Float[Tensor, "token unit d_head"]:
-        """q, k and v when each of `units` has an input of its own."""
-        normed = self.attention_norm(self.local(x))
-        weights = self._derived(f"reading {units}", lambda: torch.stack([self.unit_weights[u].T for u in units]))
-        return torch.baddbmm(self.unit_biases[units, None], normed, weights).transpose(0, 1)
+        self, x: Float[Tensor, "qkv token d_model"], numbers: list[int], rules: Rules = PLAIN
+    ) -> Float[Tensor, "token qkv d_head"]:
+        """The q, k and v vectors with these numbers, when each has an input of its own."""
+        normed = self.attention.norm_before(self.local(x), rules)
+        weights = self._derived(f"reading {numbers}", lambda: torch.stack([self.qkv_weights[n].T for n in numbers]))
+        return torch.baddbmm(self.qkv_biases[numbers, None], normed, weights).transpose(0, 1)
 
-    def constant_part(self) -> Float[Tensor, "unit d_head"]:
-        """q, k and v for an input of zeros: what the biases of the norm and the projections give."""
-        zeros = self.norm.bias.new_zeros(1, len(self.norm.bias))
-        return self._derived("constant", lambda: self.summable(self.project(zeros)[0]))
+    def attend(self, batch: Batch, qkv: Float[Tensor, "row qkv d_head"], rows: int) -> Float[Tensor, "row head d_head"]:
+        """Let the model's attention run on these q, k and v, and skip the rest of the block. Gives the first `rows`."""
+        if self.interleaved:
+            qkv = qkv[:, self.numbers_by_slot]
+        blank = self.attention.entry.input
+        if self.attention.norm_before.is_present:
+            self.attention.entry.skip(blank)
+        for projection, part in zip(self.attention.modules, qkv.flatten(1).split(self.widths, -1), strict=True):
+            projection.skip(batch.spread(part))  # A tensor of its own, which the model may change in place.
+        heads = self.out.input
+        self.out.skip(blank)
+        own_norm = self.mlp.norm_before.is_present and not self.mlp_shares_norm
+        for module in [self.mlp.entry] * own_norm + self.mlp.modules:
+            module.skip(module.input)
+        return batch.gather(heads.reshape(-1, self.n_heads, self.d_head), rows)
 
-    def folded(self, dtype: torch.dtype) -> Float[Tensor, "unit d_head d_model"]:
-        """Every unit's weights, with the norm's gain and centring folded in."""
+    def attention_output(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token d_model"]:
+        """Attention's own output, before any norm or multiplier."""
+        return self._out(self.local(heads).flatten(1))
 
-        def fold() -> Tensor:
-            weights = self.summable(torch.stack(self.unit_weights)).mul_(self.summable(self.norm.gain))
-            return weights.sub_(weights.mean(-1, keepdim=True) * self.norm.centred).to(dtype)
+    def mlp_output(self, x: Float[Tensor, "token d_model"], rules: Rules = PLAIN) -> Float[Tensor, "token d_model"]:
+        """The MLP's own output when it reads `x`, before any norm or multiplier."""
+        x = self.mlp.norm_before(self.local(x)[None], rules)
+        with self.products:
+            for module in self.mlp.modules:
+                x = module(x)
+        return x[0]
 
-        return self._derived(f"folded {dtype}", fold)
+    def added(self, sublayer: Sublayer, own: Tensor, rules: Rules = PLAIN) -> Float[Tensor, "token d_model"]:
+        """What a sublayer adds to the residual stream, if this is its own output."""
+        if sublayer.norm_after.is_present:
+            own = sublayer.norm_after(self.local(own)[None], rules)[0]
+        return self.summable(sublayer.multiplied(own))
+
+    # Heads as senders. A norm after attention is linear in them, once they carry its scale.
+
+    def rescale(self, heads: Float[Tensor, "token head d_head"], rules: Rules = PLAIN) -> Tensor:
+        """Heads' outputs as they are recorded: where a norm follows attention, with this run's scale."""
+        if not self.attention.norm_after.is_present:
+            return heads
+        total = self.attention_output(heads).to(wide(self.dtype))
+        return (heads * self.attention.norm_after.scale(total, rules)[..., None]).to(self.dtype)
+
+    def added_by_heads(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token d_model"]:
+        """What recorded heads, and the output bias, add to the residual stream."""
+        return self._into_residual(self.attention_output(heads))
 
     def writing(
         self, heads: list[int] | None = None, dtype: torch.dtype | None = None
@@ -124,70 +167,52 @@ class Layer:
         value, weight = self.sending(delta, heads)
         return value if weight is None else torch.bmm(value, weight)
 
+    # Weights
+
+    def constant_part(self) -> Float[Tensor, "qkv d_head"]:
+        """q, k and v for an input of zeros: what the biases of the norm and the projections give."""
+        zeros = torch.zeros_like(self.attention.norm_before.bias)[None]
+        return self._derived("constant", lambda: self.summable(self.project(zeros)[0]))
+
+    def folded(self, dtype: torch.dtype) -> Float[Tensor, "qkv d_head d_model"]:
+        """The weights of every q, k and v vector, with the norm's gain and centring folded in."""
+        norm = self.attention.norm_before
+
+        def fold() -> Tensor:
+            weights = self.summable(torch.stack(self.qkv_weights)).mul_(self.summable(norm.gain))
+            return weights.sub_(weights.mean(-1, keepdim=True) * norm.centred).to(dtype)
+
+        return self._derived(f"folded {dtype}", fold)
+
+    def _read_projections(self, like: Tensor) -> list[int]:
+        """Give the width of each of the q, k and v projections."""
+        self.projections = [effective_weights(module, like) for module in self.attention.modules]
+        return [len(weight) for weight, _ in self.projections]
+
+    def _arrange(self, like: Tensor) -> None:
+        self.out_weight, self.out_bias = effective_weights(self.out, like.new_empty(self.n_heads * self.d_head))
+        by_slot = [part for weight, _ in self.projections for part in weight.split(self.d_head)]
+        self.qkv_weights = [by_slot[slot] for slot in self.slots]
+        biases = torch.cat([bias for _, bias in self.projections])
+        self.qkv_biases = biases.view(self.n_qkv, self.d_head)[self.slots]
+
+    def _qkv(self, normed: Tensor) -> list[Tensor]:
+        return [self.products.linear(normed, weight, bias) for weight, bias in self.projections]
+
+    def _out(self, heads: Tensor) -> Tensor:
+        return self.products.linear(heads, self.out_weight, self.out_bias)
+
+    def _into_residual(self, x: Tensor) -> Tensor:
+        norm = self.attention.norm_after
+        return self.attention.multiplied(self.summable(x * norm.gain if norm.is_present else x))
+
     def _derived(self, key: str, make: Callable[[], Tensor]) -> Tensor:
         """A tensor made from the weights. A small model keeps its latest, up to about its own size."""
         if key in self._kept:
             return self._kept[key]
         value = make()
-        if self.frozen.names:
+        if self.products.names:
             if sum(x.numel() for x in self._kept.values()) > 4 * self.out_weight.numel():
                 self._kept.clear()
             self._kept[key] = value
         return value
-
-    def attend(
-        self, batch: Batch, qkv: Float[Tensor, "row unit d_head"], rows: int
-    ) -> Float[Tensor, "row head d_head"]:
-        """Let the model's attention run on these q, k and v, and skip the rest of the block. Gives the first `rows`."""
-        if self.interleaved:
-            qkv = qkv[:, self.units_by_slot]
-        blank = self.attention_norm.input
-        self.attention_norm.skip(blank)
-        for projection, part in zip(self.projections, qkv.flatten(1).split(self.widths, -1), strict=True):
-            projection.skip(batch.spread(part))  # A tensor of its own, which the model may change in place.
-        heads = self.out.input
-        self.out.skip(blank)
-        for module in [self.mlp_norm] * (self.mlp_norm is not self.attention_norm) + self.mlp_parts:
-            module.skip(module.input)
-        return batch.gather(heads.reshape(-1, self.n_heads, self.d_head), rows)
-
-    def rescale(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token head d_head"]:
-        """Heads' outputs as they are recorded: where a norm follows attention, with this run's scale."""
-        if self.post is None:
-            return heads
-        total = self._out(heads.flatten(1)).to(wide(self.dtype))
-        return (heads * self.post.scale(total)[..., None]).to(self.dtype)
-
-    def attention_output(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token d_model"]:
-        """What recorded heads, and the output bias, add to the residual stream."""
-        return self._into_residual(self._out(self.local(heads).flatten(1)))
-
-    def attention_through(self, heads: Float[Tensor, "token head d_head"], visit: Callable[[Tensor], Tensor]) -> Tensor:
-        """What attention adds to the residual stream, if `visit` may replace its own output first."""
-        own = visit(self.summable(self._out(self.local(heads).flatten(1))))
-        return self.followed("a", own)
-
-    def followed(self, sublayer: str, own: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
-        """What attention ("a") or the MLP ("m") adds to the residual stream, if this is its own output."""
-        if self.post_norm is None:
-            return self._added(own)
-        return self._added((self.post_norm if sublayer == "a" else self.mlp_parts[-1])(self.local(own)[None])[0])
-
-    def mlp(
-        self, x: Float[Tensor, "token d_model"], visit: Callable[[Tensor], Tensor] | None = None
-    ) -> Float[Tensor, "token d_model"]:
-        """What the MLP adds to the residual stream when it reads `x`. `visit` may replace its own output first."""
-        x, last = self.mlp_norm(self.local(x)[None]), len(self.mlp_parts) - 1 - (self.post_norm is not None)
-        for place, part in enumerate(self.mlp_parts):
-            with self.frozen:
-                x = part(x)
-            if visit is not None and place == last:
-                x = self.local(visit(self.summable(x[0])))[None]
-        return self._added(x[0])
-
-    def _added(self, x: Tensor) -> Tensor:
-        return self.summable(x if self.residual_scale == 1 else x * self.residual_scale)
-
-    def _into_residual(self, x: Tensor) -> Tensor:
-        x = self.summable(x if self.post is None else x * self.post.gain)
-        return x if self.residual_scale == 1 else x * self.residual_scale

@@ -3,48 +3,51 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.activations import NewGELUActivation
 
-from .called import CalledLayer
+from .cpu import FrozenProducts, attention_kernel, empty_bytes, has_bfloat16
 from .layer import Layer
-from .matmul import Frozen, Widened, has_bfloat16
-from .probes import passes_gradients, stored_weights, wide
+from .nnsight_internals import module_of
+from .norm import PLAIN, Norm
+from .projections import Widened, stored_weights, wide
+from .sandbox import SandboxedLayer, passes_gradients
+from .torch_internals import hooks_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from jaxtyping import Float, Int
 
-SHORT_PROMPT = 128
-"""Up to this many tokens, a CPU's fused attention kernel is slower in bfloat16 than the plain one."""
+    from ..models.architecture import Layout
+    from .norm import Rules
+
 EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 
 
 class Network:
-    """Use as `with Network(model, spec) as net`, with an nnsight model and `Architecture.describe`.
+    """Use as `with Network(model, layout) as net`, with an nnsight model and `Architecture.layout`.
 
     Gradients are off inside it until they are asked for.
-    Nothing that is read from the weights outlives the block, except in `packed` (see `Frozen`).
+    Nothing that is read from the weights outlives the block, except in `packed` (see `FrozenProducts`).
     """
 
-    def __init__(self, model: Any, spec: dict[str, Any], packed: dict[Any, Tensor] | None = None) -> None:
-        self.model, self.spec, self.packed = model, spec, packed
-        self.blocks = list(model.get(spec["blocks"]))[: spec["n_layers"]]
-        self.final_norm = model.get(spec["final_norm"])
-        self.unembedding = model.get(spec["unembedding"])
-        self.n_heads = spec["n_heads"]
-        self.n_units = self.n_heads + 2 * spec["n_kv_heads"]
-        self.n_senders, self.n_receivers = spec["valid"].shape
+    def __init__(self, model: Any, layout: Layout, packed: dict[Any, Tensor] | None = None) -> None:
+        self.model, self.layout, self.packed = model, layout, packed
+        self.blocks = list(model.get(layout["blocks"]))[: layout["n_layers"]]
+        self.final_norm = model.get(layout["final_norm"])
+        self.unembedding = model.get(layout["unembedding"])
+        self.n_heads = layout["n_heads"]
+        self.n_qkv = self.n_heads + 2 * layout["n_kv_heads"]
+        self.n_senders, self.n_receivers = layout["valid"].shape
         self.buffers: dict[str, Tensor] = {}
         self.cpu_bfloat16 = self.autocasts = False
         # A checkpoint that was saved during training may still ask for outputs that skipped modules cannot give.
-        config = model._module.config
+        config = module_of(model).config
         asked = [
             name for name in EXTRA_OUTPUTS if any(getattr(x, name, False) for x in (config, config.get_text_config()))
         ]
@@ -53,7 +56,7 @@ class Network:
         )
 
     def __enter__(self) -> Network:
-        module = self.model._module
+        module = module_of(self.model)
         self.training = [part for part in module.modules() if part.training]
         self.trainable = [weight for weight in module.parameters() if weight.requires_grad]
         # The same function as one kernel rather than eight.
@@ -61,7 +64,7 @@ class Network:
             (part, name, child)
             for part in module.modules()
             for name, child in part.named_children()
-            if type(child) is NewGELUActivation and not child._forward_hooks
+            if type(child) is NewGELUActivation and not hooks_of(child)
         ]
         with ExitStack() as undo:
             undo.enter_context(torch.inference_mode(False))
@@ -86,7 +89,7 @@ class Network:
         for weight in self.trainable:
             weight.requires_grad_(not held)
         for part, name, child in self.gelus:
-            part._modules[name] = torch.nn.GELU("tanh") if held else child
+            setattr(part, name, torch.nn.GELU("tanh") if held else child)
 
     def _inspect(self) -> None:
         like = self.blocks[0].input
@@ -94,22 +97,23 @@ class Network:
         torch.set_autocast_enabled(like.device.type, False)
         self.dtype, self.device, self.d_model = wide(like.dtype), like.device, like.shape[-1]
         self.cpu_bfloat16 = like.dtype == torch.bfloat16 and has_bfloat16(like.device)
-        self.frozen = Frozen(self.model._module, self.packed)
-        self.unpacked = Frozen(self.model._module, None)
-        self.gradients = passes_gradients(self.blocks[0].get(self.spec["attention_norm"]), like)
-        kind = Layer if self.gradients else CalledLayer
-        self.layers = [kind(block, self.spec, like, self.frozen) for block in self.blocks]
+        self.products = FrozenProducts(module_of(self.model), self.packed)
+        self.unpacked = FrozenProducts(module_of(self.model), None)
+        attention = self.layout["attention"]
+        self.gradients = passes_gradients(self.blocks[0].get(attention["norm_before"] or attention["modules"][0]), like)
+        kind = Layer if self.gradients else SandboxedLayer
+        self.layers = [kind(block, index, self.layout, like, self.products) for index, block in enumerate(self.blocks)]
         self.returns_tuple = isinstance(self.blocks[0].output, tuple)
         self.bypass(self.layers[1:])
         self.final_like = self.final_norm.input
+        self.last_norm = Norm(self.final_norm, self.final_like)
         sample = torch.tensor([[[-300.0, 1.0, 300.0]]]).to(self.final_like)
         self.unembedding.skip(sample)
         self.caps_logits = not torch.equal(self.model.output.logits.to(sample), sample)
 
     def trace(self, ids: Int[Tensor, "pair pos"], body: Callable[[], Any], unembed: bool = False) -> Any:
         """Run `body` alongside the model's forward pass on `ids`, which skips its unembedding by default."""
-        plain, attention = self.cpu_bfloat16 and ids.shape[1] <= SHORT_PROMPT, torch.nn.attention
-        with attention.sdpa_kernel(attention.SDPBackend.MATH) if plain else nullcontext():
+        with attention_kernel(self.cpu_bfloat16, ids.shape[1]):
             return self._trace(ids, body, unembed)
 
     def _trace(self, ids: Tensor, body: Callable[[], Any], unembed: bool) -> Any:
@@ -140,16 +144,19 @@ class Network:
             layer.block.skip((blank, None) if self.returns_tuple else blank)
 
     def logits(
-        self, residual: Float[Tensor, "answer d_model"], tokens: Int[Tensor, "vocab"] | None = None
+        self,
+        residual: Float[Tensor, "answer d_model"],
+        tokens: Int[Tensor, "vocab"] | None = None,
+        rules: Rules = PLAIN,
     ) -> Float[Tensor, "answer vocab"]:
         """The model's logits for these final residuals: for all tokens, or only for `tokens`."""
-        logits = self.in_trace(lambda: self._unembed(residual, tokens))
+        logits = self.in_trace(lambda: self._unembed(residual, tokens, rules))
         if self.caps_logits:
             logits = self.trace(torch.zeros(1, 1, dtype=torch.long), lambda: self._capped(logits), unembed=True)
         return logits.to(self.device, self.dtype)
 
-    def _unembed(self, residual: Tensor, tokens: Tensor | None) -> Tensor:
-        x = self.final_norm(residual.to(self.final_like))
+    def _unembed(self, residual: Tensor, tokens: Tensor | None, rules: Rules) -> Tensor:
+        x = self.last_norm(residual.to(self.final_like), rules)
         stored = stored_weights(self.unembedding)
         if stored is None:
             logits = self.unembedding(x)
@@ -176,16 +183,5 @@ class Network:
         size = math.prod(shape) * dtype.itemsize
         if name not in self.buffers or len(self.buffers[name]) < size:
             self.buffers.pop(name, None)
-            if self.device.type == "cpu":  # numpy asks the system for huge pages, and torch does not.
-                self.buffers[name] = torch.from_numpy(np.empty(size, np.uint8))
-            else:
-                self.buffers[name] = torch.empty(size, dtype=torch.uint8, device=self.device)
+            self.buffers[name] = empty_bytes(size, self.device)
         return self.buffers[name][:size].view(dtype).view(shape)
-
-    def first_sender(self, layer: int) -> int:
-        """The number of a layer's first head. Its other heads follow, then its MLP."""
-        return 1 + layer * (self.n_heads + 1)
-
-    def first_receiver(self, layer: int) -> int:
-        """The number of a layer's first unit. Its other units follow, then its MLP."""
-        return layer * (self.n_units + 1)

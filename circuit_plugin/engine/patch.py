@@ -10,23 +10,25 @@ zeros the ablated run. Masks may be soft, and gradients flow to them.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, override
 
 import torch
 from torch import Tensor
 
-from .stream import Stream
+from .deltas import Deltas
+from .walk import Walk
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
     from .batch import Batch
+    from .layer import Layer
     from .network import Network
     from .plan import Plan
     from .record import Run
 
     type Change = tuple[str, int, list[int] | None, Tensor]
-    """A list of `Run`, an index into it, the heads or units that changed, and their first rows."""
+    """A list of `Run`, an index into it, the heads or q, k and v vectors that changed, and their first rows."""
 
 
 def patch(
@@ -42,45 +44,86 @@ def patch(
 
     `source` stands in for the input's Δ. Everything that was computed is noted in `changes`, if given.
     """
-    stream = Stream(net, batch, mask[:, plan.senders])
-    note = (lambda change: None) if changes is None else changes.append
-
-    def rows(everywhere: bool) -> int:
-        return batch.n_live if everywhere else batch.n_answers
-
-    def read(receivers: list[int], count: int, senders: int) -> Float[Tensor, "receiver row d_model"]:
-        inputs = stream.read(receivers, count, senders)
-        bases = [reference.inputs[receiver] for receiver in receivers]
-        shared = all(base is bases[0] for base in bases)
-        inputs = inputs + (bases[0][:count] if shared else torch.stack([base[:count] for base in bases]))
-        if changes is not None:
-            changes.extend(("inputs", receiver, None, x) for receiver, x in zip(receivers, inputs, strict=True))
-        return inputs
+    walk = _Patching(net, batch, reference, plan, Deltas(net, batch, mask[:, plan.senders]), changes)
 
     def forward() -> Tensor:
         embedded = batch.gather(net.take_input(), batch.n_live)
-        stream.send((embedded - reference.embedded[: batch.n_live] if source is None else source)[None])
-        for index, (layer, step) in enumerate(zip(net.layers, plan.steps, strict=True)):
-            first, before = net.first_receiver(index), stream.count
-            if step.heads:
-                qkv = reference.qkv[index].clone()
-                for units, everywhere in step.units:
-                    inputs = read([first + unit for unit in units], rows(everywhere), before)
-                    qkv[: rows(everywhere), units] = projected = layer.project_each(inputs, units)
-                    note(("qkv", index, units, projected))
-                count = rows(step.heads_everywhere)
-                heads = layer.rescale(layer.attend(batch, qkv, count))[:, step.heads]
-                note(("heads", index, step.heads, heads))
-                delta = layer.summable(heads) - layer.summable(reference.heads[index][:count, step.heads])
-                stream.send(*layer.sending(delta.transpose(0, 1), step.heads))
-            else:
-                net.bypass([layer])
-            if step.mlp:
-                count = rows(step.mlp_everywhere)
-                senders = before if net.spec["parallel"] else stream.count
-                mlp = layer.mlp(read([first + net.n_units], count, senders)[0])
-                note(("mlps", index, None, mlp))
-                stream.send((mlp - reference.mlps[index][:count])[None])
-        return read([net.n_receivers - 1], batch.n_answers, stream.count)[0]
+        walk.deltas.send((embedded - reference.embedded[: batch.n_live] if source is None else source)[None])
+        senders = walk.through(net.layers, walk.deltas.count)
+        return walk.read([net.n_receivers - 1], batch.n_answers, senders)[0]
 
     return net.trace(batch.clean, forward)
+
+
+class _Patching(Walk):
+    """Its stream is the number of live senders so far. A step that the plan leaves out gives None."""
+
+    def __init__(
+        self, net: Network, batch: Batch, reference: Run, plan: Plan, deltas: Deltas, changes: list[Change] | None
+    ) -> None:
+        self.net, self.batch, self.reference, self.deltas, self.changes = net, batch, reference, deltas, changes
+        self.steps = plan.steps
+
+    def read(self, receivers: list[int], rows: int, senders: int) -> Float[Tensor, "receiver row d_model"]:
+        bases = [self.reference.inputs[receiver] for receiver in receivers]
+        shared = all(base is bases[0] for base in bases)
+        unpatched = bases[0][:rows] if shared else torch.stack([base[:rows] for base in bases])
+        inputs = self.deltas.read(receivers, rows, senders) + unpatched
+        if self.changes is not None:
+            self.changes.extend(("inputs", receiver, None, x) for receiver, x in zip(receivers, inputs, strict=True))
+        return inputs
+
+    @override
+    def qkv(self, layer: Layer, stream: int) -> Tensor | None:
+        step = self.steps[layer.index]
+        if not step.heads:
+            return None
+        qkv = self.reference.qkv[layer.index].clone()
+        for numbers, everywhere in step.qkv:
+            rows = self._rows(everywhere)
+            inputs = self.read([layer.first_receiver + number for number in numbers], rows, stream)
+            qkv[:rows, numbers] = projected = layer.project_each(inputs, numbers, self.rules)
+            self._note(("qkv", layer.index, numbers, projected))
+        return qkv
+
+    @override
+    def rows(self, layer: Layer) -> int:
+        return self._rows(self.steps[layer.index].heads_everywhere)
+
+    @override
+    def heads(self, layer: Layer, qkv: Tensor | None) -> Tensor | None:
+        if qkv is None:
+            self.net.bypass([layer])
+            return None
+        return Walk.heads(self, layer, qkv)[:, self.steps[layer.index].heads]
+
+    @override
+    def add_heads(self, layer: Layer, stream: int, heads: Tensor | None) -> int:
+        if heads is not None:
+            live = self.steps[layer.index].heads
+            self._note(("heads", layer.index, live, heads))
+            delta = layer.summable(heads) - layer.summable(self.reference.heads[layer.index][: len(heads), live])
+            self.deltas.send(*layer.sending(delta.transpose(0, 1), live))
+        return self.deltas.count
+
+    @override
+    def mlp(self, layer: Layer, stream: int) -> Tensor | None:
+        step = self.steps[layer.index]
+        if not step.mlp:
+            return None
+        inputs = self.read([layer.first_receiver + layer.n_qkv], self._rows(step.mlp_everywhere), stream)
+        return Walk.mlp(self, layer, inputs[0])
+
+    @override
+    def add_mlp(self, layer: Layer, stream: int, mlp: Tensor | None) -> int:
+        if mlp is not None:
+            self._note(("mlps", layer.index, None, mlp))
+            self.deltas.send((mlp - self.reference.mlps[layer.index][: len(mlp)])[None])
+        return self.deltas.count
+
+    def _rows(self, everywhere: bool) -> int:
+        return self.batch.n_live if everywhere else self.batch.n_answers
+
+    def _note(self, change: Change) -> None:
+        if self.changes is not None:
+            self.changes.append(change)

@@ -22,10 +22,10 @@ class Step:
         self.heads: list[int] = np.flatnonzero(senders[1, :-1]).tolist()
         self.heads_everywhere = bool(senders[0, :-1].any())
         self.mlp, self.mlp_everywhere = bool(senders[1, -1]), bool(senders[0, -1])
-        units = np.flatnonzero(receivers[1, :-1])
-        only_at_answers = (units < n_heads) & (not self.heads_everywhere)
-        groups = [(units[only_at_answers].tolist(), False), (units[~only_at_answers].tolist(), True)]
-        self.units: list[tuple[list[int], bool]] = [group for group in groups if group[0]]
+        qkv = np.flatnonzero(receivers[1, :-1])
+        only_at_answers = (qkv < n_heads) & (not self.heads_everywhere)
+        groups = [(qkv[only_at_answers].tolist(), False), (qkv[~only_at_answers].tolist(), True)]
+        self.qkv: list[tuple[list[int], bool]] = [group for group in groups if group[0]]
 
 
 class Plan:
@@ -33,17 +33,17 @@ class Plan:
 
     def __init__(self, net: Network, support: Bool[np.ndarray, "*span sender receiver"], real: bool) -> None:
         anywhere = np.logical_or.reduce(support.reshape(-1, *support.shape[-2:]))
-        kept = np.stack([anywhere, anywhere]) & net.spec["valid"]
+        kept = np.stack([anywhere, anywhere]) & net.layout["valid"]
         kept[0, :, -1] = False
-        live = live_edges(kept, net.spec["feeds"], net.spec["crosses"], False, real)
+        live = live_edges(kept, net.layout["feeds"], net.layout["crosses"], False, real)
         senders, receivers = np.logical_or.reduce(live, axis=2), np.logical_or.reduce(live, axis=1)
         senders[:, 0] = True
         self.senders: list[int] = np.flatnonzero(senders[1]).tolist()
         self.steps = [
             Step(
-                senders[:, net.first_sender(layer) : net.first_sender(layer + 1)],
-                receivers[:, net.first_receiver(layer) : net.first_receiver(layer + 1)],
-                net.n_heads,
+                senders[:, layer.first_sender :][:, : layer.n_heads + 1],
+                receivers[:, layer.first_receiver :][:, : layer.n_qkv + 1],
+                layer.n_heads,
             )
-            for layer in range(len(net.layers))
+            for layer in net.layers
         ]

@@ -5,10 +5,13 @@ Heads are kept before the output projection: 2 × d_model a layer with the MLP, 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, override
 
 import torch
 from torch import Tensor
+
+from .norm import PLAIN
+from .walk import Walk
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -16,7 +19,9 @@ if TYPE_CHECKING:
     from jaxtyping import Float
 
     from .batch import Batch
+    from .layer import Layer
     from .network import Network
+    from .norm import Rules
 
 
 class Run:
@@ -28,7 +33,7 @@ class Run:
         """Whether each node's output follows from its inputs, which is false of means and zeros."""
         self.heads: list[Float[Tensor, "row head d_head"]] = []
         self.mlps: list[Float[Tensor, "row d_model"]] = []
-        self.qkv: list[Float[Tensor, "row unit d_head"]] = []
+        self.qkv: list[Float[Tensor, "row qkv d_head"]] = []
         self.inputs: list[Float[Tensor, "row d_model"]] = []
         """What each receiver read, before its norm. The logits come last."""
 
@@ -37,76 +42,115 @@ class Run:
         layers = zip(self.heads, self.mlps, strict=True)
         return [self.embedded, *(output.flatten(1) for layer in layers for output in layer)]
 
-    def prefixes(self, batch: Batch) -> list[Float[Tensor, "row unit d_head"]]:
+    def prefixes(self, batch: Batch) -> list[Float[Tensor, "row qkv d_head"]]:
         """Each layer's q, k and v on the prefix rows, which every other run of the batch shares."""
         return [qkv[batch.n_live :].detach().clone() for qkv in self.qkv]
 
 
-def record(
-    net: Network,
-    batch: Batch,
-    prefixes: list[Tensor] | None = None,
-    embedded: Callable[[Tensor], Tensor] | None = None,
-    edit: Callable[[str, int, Tensor], Tensor] | None = None,
-    whole: bool = False,
-) -> Run:
-    """Run the corrupted prompts or, given the ablated run's `prefixes`, the clean ones.
+class Recording(Walk):
+    """A forward pass of the corrupted prompts or, given the ablated run's `prefixes`, of the clean ones."""
 
-    `embedded` edits the first block's input, and `edit` each layer's "qkv" and "mlps" values.
-    `whole` computes the last layer on every row.
-    """
-    count = batch.n_rows if prefixes is None else batch.n_live
-    edit = edit or (lambda kind, index, value: value)
+    def __init__(
+        self,
+        net: Network,
+        batch: Batch,
+        prefixes: list[Tensor] | None = None,
+        whole: bool = False,
+        rules: Rules = PLAIN,
+    ) -> None:
+        """`whole` computes the last layer on every row."""
+        self.net, self.batch, self.prefixes, self.whole, self.rules = net, batch, prefixes, whole, rules
+        self.count = batch.n_rows if prefixes is None else batch.n_live
 
-    def forward() -> Run:
-        residual = batch.gather(net.take_input(), count)
-        if embedded is not None:
-            residual = embedded(residual)
-        run = Run(residual, real=True)
-        for index, layer in enumerate(net.layers):
-            qkv = edit("qkv", index, layer.project(residual))
-            if prefixes is not None and len(prefixes[index]):
-                qkv = torch.cat([qkv, prefixes[index]])
-            rows = count if whole or layer is not net.layers[-1] else batch.n_answers
-            heads = layer.rescale(layer.attend(batch, qkv, rows))
-            attended = residual[:rows] + layer.attention_output(heads)
-            # A slice is a tensor of its own, so its gradient is that of the MLP's branch alone.
-            mlp_input = (residual if net.spec["parallel"] else attended)[:rows]
-            mlp = edit("mlps", index, layer.mlp(mlp_input))
-            _append(run, net, residual, qkv, heads, mlp_input, mlp)
-            residual = attended + mlp
-        run.inputs.append(residual[: batch.n_answers])
-        return run
+    def record(self, embedded: Callable[[Tensor], Tensor] | None = None) -> Run:
+        """`embedded` replaces the first layer's input."""
 
-    return net.trace(batch.corrupted if prefixes is None else batch.clean, forward)
+        def forward() -> Run:
+            stream = self.batch.gather(self.net.take_input(), self.count)
+            self.run = Run(stream if embedded is None else embedded(stream), real=True)
+            final = self.through(self.net.layers, self.run.embedded)
+            self.run.inputs.append(final[: self.batch.n_answers])
+            return self.run
+
+        return self.net.trace(self.batch.corrupted if self.prefixes is None else self.batch.clean, forward)
+
+    @override
+    def rows(self, layer: Layer) -> int:
+        return self.count if self.whole or layer is not self.net.layers[-1] else self.batch.n_answers
+
+    @override
+    def qkv(self, layer: Layer, stream: Tensor) -> Tensor:
+        self.run.inputs += [stream] * layer.n_qkv
+        return Walk.qkv(self, layer, stream)
+
+    @override
+    def heads(self, layer: Layer, qkv: Tensor) -> Tensor:
+        if self.prefixes is not None and len(self.prefixes[layer.index]):
+            qkv = torch.cat([qkv, self.prefixes[layer.index]])
+        self.run.qkv.append(qkv)
+        self.run.heads.append(self.head_outputs(layer, qkv))
+        return self.run.heads[-1]
+
+    @override
+    def mlp(self, layer: Layer, stream: Tensor) -> Tensor:
+        # A slice is a tensor of its own, so its gradient is that of the MLP's branch alone.
+        self.run.inputs.append(stream[: len(self.run.heads[-1])])
+        self.run.mlps.append(self.mlp_output(layer, self.run.inputs[-1]))
+        return self.run.mlps[-1]
+
+    def head_outputs(self, layer: Layer, qkv: Tensor) -> Tensor:
+        return Walk.heads(self, layer, qkv)
+
+    def mlp_output(self, layer: Layer, stream: Tensor) -> Tensor:
+        return Walk.mlp(self, layer, stream)
+
+
+def record(net: Network, batch: Batch, prefixes: list[Tensor] | None = None) -> Run:
+    return Recording(net, batch, prefixes).record()
+
+
+class _Rebuilding(Recording):
+    """As a recording, but the senders' outputs are given."""
+
+    outputs: list[Tensor]
+
+    @override
+    def head_outputs(self, layer: Layer, qkv: Tensor) -> Tensor:
+        return layer.local(self.outputs[1 + 2 * layer.index]).unflatten(1, (layer.n_heads, -1))
+
+    @override
+    def mlp_output(self, layer: Layer, stream: Tensor) -> Tensor:
+        return layer.summable(self.outputs[2 + 2 * layer.index])
 
 
 def rebuild(net: Network, batch: Batch, outputs: list[Tensor], real: bool) -> Run:
     """The run in which the senders have these `outputs`, listed as `Run.outputs` lists them."""
-    residual = outputs[0].to(net.device, net.dtype)
-    run = Run(residual, real)
-    for layer, flat, mlp in zip(net.layers, outputs[1::2], outputs[2::2], strict=True):
-        heads, mlp = layer.local(flat).unflatten(1, (net.n_heads, -1)), layer.summable(mlp)
-        attended = residual + layer.attention_output(heads)
-        mlp_input = residual if net.spec["parallel"] else attended
-        _append(run, net, residual, layer.project(residual), heads, mlp_input, mlp)
-        residual = attended + mlp
-    run.inputs.append(residual[: batch.n_answers])
-    return run
+    walk = _Rebuilding(net, batch)
+    walk.outputs, walk.run = outputs, Run(outputs[0].to(net.device, net.dtype), real)
+    final = walk.through(net.layers, walk.run.embedded)
+    walk.run.inputs.append(final[: batch.n_answers])
+    return walk.run
+
+
+class GivenOutputs(Walk):
+    """A walk that computes no sender. `outputs` are listed as `Run.outputs` lists them."""
+
+    def __init__(self, outputs: list[Tensor]) -> None:
+        self.outputs = outputs
+
+    @override
+    def qkv(self, layer: Layer, stream: object) -> None:
+        return None
+
+    @override
+    def heads(self, layer: Layer, qkv: None) -> Float[Tensor, "row head d_head"]:
+        return self.outputs[1 + 2 * layer.index].unflatten(-1, (layer.n_heads, -1))
+
+    @override
+    def mlp(self, layer: Layer, stream: object) -> Float[Tensor, "row d_model"]:
+        return layer.summable(self.outputs[2 + 2 * layer.index])
 
 
 def final_residual(net: Network, outputs: list[Tensor]) -> Float[Tensor, "row d_model"]:
     """The sum of these senders' outputs and the attention biases."""
-    residual = outputs[0].to(net.device, net.dtype)
-    for layer, heads, mlp in zip(net.layers, outputs[1::2], outputs[2::2], strict=True):
-        residual = residual + layer.attention_output(heads) + layer.summable(mlp)
-    return residual
-
-
-def _append(
-    run: Run, net: Network, residual: Tensor, qkv: Tensor, heads: Tensor, mlp_input: Tensor, mlp: Tensor
-) -> None:
-    run.inputs += [residual] * net.n_units + [mlp_input]
-    run.qkv.append(qkv)
-    run.heads.append(heads)
-    run.mlps.append(mlp)
+    return GivenOutputs(outputs).through(net.layers, outputs[0].to(net.device, net.dtype))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, override
 
 import numpy as np
 import torch
@@ -11,12 +11,13 @@ from torch import Tensor
 from .batch import Batch, unscored
 from .patch import patch
 from .plan import Plan
-from .record import Run, record
+from .record import GivenOutputs, Run, record
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from contextlib import AbstractContextManager
 
+    from .layer import Layer
     from .network import Network
 
 NOT_FINITE = "its own logits are not finite"
@@ -54,14 +55,14 @@ def self_check(net: Network, tokens: list[int]) -> str | None:
         clean = record(net, batch, ablated.prefixes(batch))
         if _error(net.in_trace(lambda: _sum_of_senders(net, clean)), clean_residual) > tolerance:
             return "its heads, MLPs and input do not add up to its residual stream"
-        everything = Plan(net, net.spec["valid"], real=False)
-        ones = torch.as_tensor(net.spec["valid"]).to(net.device, net.dtype)[None]
+        everything = Plan(net, net.layout["valid"], real=False)
+        ones = torch.as_tensor(net.layout["valid"]).to(net.device, net.dtype)[None]
         _, corrupted_logits = _plain(net, batch, [corrupted for _, corrupted in pairs])
         for name, mask, expected in [("full", ones, clean_logits), ("empty", 0 * ones, corrupted_logits)]:
             logits = net.logits(patch(net, batch, ablated, everything, mask))
             if _error(logits, expected, torch.finfo(net.layers[0].dtype).eps) > tolerance:
                 return f"the {name} circuit does not give its logits"
-        return net.in_trace(lambda: _check_norms(net, ablated, tolerance)) or _check_units(net, batch, ablated)
+        return net.in_trace(lambda: _check_norms(net, ablated, tolerance)) or _check_heads(net, batch, ablated)
 
 
 def _plain(net: Network, batch: Batch, prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
@@ -76,30 +77,35 @@ def _plain(net: Network, batch: Batch, prompts: list[list[int]]) -> tuple[Tensor
     return residual.to(net.device, net.dtype), logits.to(net.device, net.dtype)
 
 
+class _HeadByHead(GivenOutputs):
+    """Adds each head by the weights that attribution and patching use, and not by the output projection whole."""
+
+    @override
+    def add_heads(self, layer: Layer, stream: Tensor, heads: Tensor) -> Tensor:
+        each = layer.sent(layer.summable(heads).transpose(0, 1), list(range(layer.n_heads)))
+        return stream + each.sum(0) + layer.added_by_heads(0 * heads[:1])
+
+
 def _sum_of_senders(net: Network, run: Run) -> Tensor:
-    rows = len(run.inputs[-1])
-    total = run.embedded[:rows]
-    for layer, heads, mlp in zip(net.layers, run.heads, run.mlps, strict=True):
-        each = layer.sent(layer.summable(heads[:rows]).transpose(0, 1), list(range(net.n_heads)))
-        total = total + each.sum(0) + layer.attention_output(0 * heads[:1]) + mlp[:rows]
-    return total
+    outputs = [output[: len(run.inputs[-1])] for output in run.outputs()]
+    return _HeadByHead(outputs).through(net.layers, outputs[0])
 
 
 def _check_norms(net: Network, run: Run, tolerance: float) -> str | None:
     """Attribution differentiates the norm before attention by formula."""
-    for index, layer in enumerate(net.layers):
-        x = run.inputs[net.first_receiver(index)]
-        centred = layer.norm.centre(x)
-        formula = centred * layer.norm.scale(centred) * layer.summable(layer.norm.gain)
-        actual = layer.summable(layer.attention_norm(layer.local(x))) - layer.summable(layer.norm.bias)
+    for layer in net.layers:
+        norm, x = layer.attention.norm_before, run.inputs[layer.first_receiver]
+        centred = norm.centre(x)
+        formula = centred * norm.scale(centred) * layer.summable(norm.gain)
+        actual = layer.summable(norm(layer.local(x))) - layer.summable(norm.bias)
         if _error(formula, actual) > tolerance:
-            return f"the norm before attention in layer {index} is neither a layer norm nor an RMS norm"
+            return f"the norm before attention in layer {layer.index} is neither a layer norm nor an RMS norm"
     return None
 
 
-def _check_units(net: Network, batch: Batch, run: Run) -> str | None:
+def _check_heads(net: Network, batch: Batch, run: Run) -> str | None:
     """In every layer, changing one q, k or v vector must change its own head, or group of heads, alone."""
-    n_kv_heads = net.spec["n_kv_heads"]
+    n_kv_heads = net.layout["n_kv_heads"]
     group = net.n_heads // n_kv_heads
     generator = torch.Generator().manual_seed(0)
     qkv, other = torch.randn(2, *run.qkv[0].shape, generator=generator).to(run.qkv[0])
@@ -114,9 +120,9 @@ def _check_units(net: Network, batch: Batch, run: Run) -> str | None:
     before = attend(qkv)
     owners = {net.n_heads - 1: [net.n_heads - 1], net.n_heads: list(range(group))}
     owners[net.n_heads + n_kv_heads] = list(range(group))
-    for unit, expected in owners.items():
+    for number, expected in owners.items():
         changed = qkv.clone()
-        changed[:, unit] = 3 * other[:, unit]  # Another size too, which a norm across heads would pass on.
+        changed[:, number] = 3 * other[:, number]  # Another size too, which a norm across heads would pass on.
         for moved in (attend(changed) != before).any(dim=(1, 3)).numpy():
             if np.flatnonzero(moved).tolist() != expected:
                 return COUPLED_HEADS

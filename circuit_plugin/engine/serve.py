@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MAX_REPLY_BYTES = 2**26
 
 
-def greet(model: Any, spec: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
+def greet(model: Any, layout: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
     """The self-check's outcome, and what the client has to know of the model that is served."""
     facts: dict[str, Any] = {}
 
@@ -28,7 +28,7 @@ def greet(model: Any, spec: dict[str, Any], tokens: list[int]) -> dict[str, Any]
         dtype = str(net.layers[0].dtype).removeprefix("torch.")
         facts.update(gradients=net.gradients, dtype=dtype, weights=fingerprint(net))
 
-    return {"fault": fault_of(Network(model, spec), tokens, note), **facts}
+    return {"fault": fault_of(Network(model, layout), tokens, note), **facts}
 
 
 def fingerprint(net: Network) -> str:
@@ -44,7 +44,7 @@ def fingerprint(net: Network) -> str:
 
 def serve(
     model: Any,
-    spec: dict[str, Any],
+    layout: dict[str, Any],
     weights: str,
     setup: dict[str, Any],
     call: tuple[Work, State],
@@ -56,7 +56,7 @@ def serve(
     pieces: list[Any] = []
     advances: list[int] = []
     try:
-        with Network(model, spec, {}) as net:
+        with Network(model, layout, {}) as net:
             if fingerprint(net) != weights:
                 raise InputError("The server's weights have changed since the model was loaded. Load it again.")
             finished, size = True, 0

@@ -7,14 +7,14 @@ Sites are `input` and, for layer 3: `z3` (the heads' outputs, before their proje
 
 from __future__ import annotations
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, override
 
 import torch
 from torch import Tensor
 
 from .batch import Batch
 from .places import place_of
+from .walk import Walk
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from jaxtyping import Bool, Float
 
     from ..tasks.encoding import Example
+    from .layer import Layer
     from .network import Network
 
     type Visit = Callable[[str, Tensor], Tensor]
@@ -52,20 +53,39 @@ def run_sites(
         embedded = batch.gather(net.take_input(), batch.n_rows)
         residual = start[1] if start else visit("input", embedded)
         net.bypass(net.layers[:first])
-        for index in range(first, last):
-            layer = net.layers[index]
-            heads = layer.attend(batch, layer.project(residual), batch.n_rows)
-            heads = layer.local(visit(f"z{index}", layer.summable(heads).flatten(1))).view(heads.shape)
-            attention = visit(f"a{index}", layer.attention_through(heads, partial(visit, f"ao{index}")))
-            middle = visit(f"mid{index}", residual + attention)
-            mlp = visit(
-                f"m{index}", layer.mlp(residual if net.spec["parallel"] else middle, partial(visit, f"mo{index}"))
-            )
-            residual = visit(f"r{index}", middle + mlp)
+        residual = _Visiting(batch, visit).through(net.layers[first:last], residual)
         net.bypass(net.layers[max(first, last) :])
         return residual
 
     return net.trace(batch.clean, forward)
+
+
+class _Visiting(Walk):
+    def __init__(self, batch: Batch, visit: Visit) -> None:
+        self.batch, self.visit = batch, visit
+
+    @override
+    def heads(self, layer: Layer, qkv: Tensor) -> Tensor:
+        heads = layer.attend(self.batch, qkv, self.batch.n_rows)
+        return self._at("z", layer, heads.flatten(1)).view(heads.shape)
+
+    @override
+    def add_heads(self, layer: Layer, stream: Tensor, heads: Tensor) -> Tensor:
+        own = self._at("ao", layer, layer.attention_output(heads))
+        added = self._at("a", layer, layer.added(layer.attention, own, self.rules))
+        return self._at("mid", layer, stream + added)
+
+    @override
+    def mlp(self, layer: Layer, stream: Tensor) -> Tensor:
+        own = self._at("mo", layer, layer.mlp_output(stream, self.rules))
+        return self._at("m", layer, layer.added(layer.mlp, own, self.rules))
+
+    @override
+    def add_mlp(self, layer: Layer, stream: Tensor, mlp: Tensor) -> Tensor:
+        return self._at("r", layer, stream + mlp)
+
+    def _at(self, kind: str, layer: Layer, value: Tensor) -> Tensor:
+        return self.visit(f"{kind}{layer.index}", layer.summable(value))
 
 
 def read_sites(net: Network, batch: Batch, sites: list[str]) -> dict[str, Tensor]:

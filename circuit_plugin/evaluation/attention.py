@@ -40,7 +40,7 @@ def _patterns(bench: Bench, state: State, heads: list[tuple[int, int]], queries:
         outputs = []
         for layer, qkv in zip(net.layers, vectors, strict=True):
             qkv = qkv.clone()
-            qkv[:, -net.spec["n_kv_heads"] :] = marks[:, None].to(qkv)
+            qkv[:, -net.layout["n_kv_heads"] :] = marks[:, None].to(qkv)
             outputs.append(
                 batch.spread(layer.attend(batch, qkv, batch.n_rows))[0, max(0, end - queries) : end].float().cpu()
             )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..engine.batch import Batch
-from ..engine.batching import memory_available
+from ..engine.cpu import memory_available
 from ..errors import InputError, choose
 from ..models.architecture import candidates
 from ..models.loading import has_weights, load_config, load_tokenizer, placement, weight_bytes, weightless

@@ -61,9 +61,9 @@ def _other_heads(graph: Graph, rng: np.random.Generator) -> tuple[np.ndarray, np
     for layer in range(graph.n_layers):
         groups = _moved(n_groups, rng)
         heads = np.concatenate([group * (n_heads // n_groups) + _moved(n_heads // n_groups, rng) for group in groups])
-        inputs = [*heads, *(n_heads + groups), *(n_heads + n_groups + groups), graph.n_units]
+        inputs = [*heads, *(n_heads + groups), *(n_heads + n_groups + groups), graph.n_qkv]
         senders.append(1 + layer * (n_heads + 1) + np.array([*heads, n_heads]))
-        receivers.append(layer * (graph.n_units + 1) + np.array(inputs))
+        receivers.append(layer * (graph.n_qkv + 1) + np.array(inputs))
     receivers.append(np.array([len(graph.receiver_of) - 1]))
     new_sender, new_receiver = np.arange(len(graph.senders)), np.arange(len(graph.receivers))
     new_sender[graph.sender_of] = graph.sender_of[np.concatenate(senders)]

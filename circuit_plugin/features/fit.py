@@ -51,7 +51,9 @@ def site_width(model: Any, site: str) -> int:
 
 def rescales(model: Any) -> bool:
     """Whether a norm or a multiplier follows attention and the MLP."""
-    return model.graph.coupled or model.spec["residual_scale"] != 1
+    return any(
+        part["norm_after"] or part["multiplier"] != 1 for part in (model.layout["attention"], model.layout["mlp"])
+    )
 
 
 def refuse_absent(model: Any, site: str) -> None:

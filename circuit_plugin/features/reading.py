@@ -164,6 +164,7 @@ def _promoted(net: Any, site: str, directions: torch.Tensor) -> torch.Tensor:
         layer, heads = net.layers[int(site[1:])], directions.unflatten(1, (net.n_heads, -1)).transpose(0, 1)
         directions = net.in_trace(lambda: layer.sent(heads, list(range(net.n_heads))).sum(0))
     elif site.startswith(("ao", "mo")):
-        directions = net.in_trace(lambda: net.layers[int(site[2:])].followed(site[0], directions))
+        layer = net.layers[int(site[2:])]
+        directions = net.in_trace(lambda: layer.added(layer.attention if site[0] == "a" else layer.mlp, directions))
     directions, base = torch.nn.functional.normalize(directions) * net.d_model**0.5, net.logits(0 * directions[:1])
     return torch.cat([(net.logits(part) - base).topk(PROMOTED).indices for part in directions.split(256)])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..engine.matmul import has_bfloat16
+from ..engine.cpu import has_bfloat16
 from ..engine.places import KINDS, place_of
 from ..engine.sites import ordinary_rows, read_sites, whole_batch
 from ..errors import InputError, choose, listing, need_extra, whole_number
@@ -107,7 +107,7 @@ def sample_prompts(model: Model, tokens: int, seed: int) -> list[list[int]]:
     tokenizer, module, prompts = model.tokenizer, model.module, []
     first = start_token(model) or 0
     total, generator = -(-tokens // SAMPLED_TOKENS), torch.Generator().manual_seed(seed)
-    with progress("Sampling text", total) as advance, model.engine(model.identity()["weights"]) as net, net.frozen:
+    with progress("Sampling text", total) as advance, model.engine(model.identity()["weights"]) as net, net.products:
         for start in range(0, total, SAMPLES_AT_ONCE):
             ids, past = (
                 [torch.full((min(SAMPLES_AT_ONCE, total - start), 1), first, device=module.device)],

@@ -114,9 +114,7 @@ def _targets(graph: Graph) -> np.ndarray:
     """For each edge of their graph, the number of the edge of ours that it is part of."""
     shared = np.arange(graph.n_heads) // (graph.n_heads // graph.n_kv_heads)
     layer = np.concatenate(
-        [np.arange(graph.n_heads), graph.n_heads + shared, graph.n_heads + graph.n_kv_heads + shared, [graph.n_units]]
+        [np.arange(graph.n_heads), graph.n_heads + shared, graph.n_heads + graph.n_kv_heads + shared, [graph.n_qkv]]
     )
-    receivers = np.append(
-        np.add.outer(np.arange(graph.n_layers) * (graph.n_units + 1), layer), len(graph.receivers) - 1
-    )
+    receivers = np.append(np.add.outer(np.arange(graph.n_layers) * (graph.n_qkv + 1), layer), len(graph.receivers) - 1)
     return _ungrouped(graph).vector(graph.table(np.arange(len(graph)))[:, :, receivers])

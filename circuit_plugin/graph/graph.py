@@ -85,7 +85,7 @@ class Graph(EdgeTables):
         counts = []
         for layer in range(self.n_layers):
             before = 1 + layer * (self.n_heads + 1)
-            counts += [before] * self.n_units + [before + (0 if self.parallel else self.n_heads)]
+            counts += [before] * self.n_qkv + [before + (0 if self.parallel else self.n_heads)]
         counts.append(len(self._sender_names))
         return self._merge(np.arange(len(self._sender_names))[:, None] < np.array(counts))
 
@@ -106,7 +106,7 @@ class Graph(EdgeTables):
         return np.bincount(self.receiver_of, weights=[*layer * self.n_layers, False]) > 0
 
     @property
-    def n_units(self) -> int:
+    def n_qkv(self) -> int:
         """The q, k and v inputs of one layer."""
         return self.n_heads + 2 * self.n_kv_heads
 
@@ -185,7 +185,7 @@ class Graph(EdgeTables):
 
     def _wiring(self, coupled: bool) -> Bool[np.ndarray, "receiver sender"]:
         shared = np.eye(self.n_kv_heads, dtype=bool).repeat(self.n_heads // self.n_kv_heads, axis=1)
-        block = np.zeros((self.n_units + 1, self.n_heads + 1), dtype=bool)
+        block = np.zeros((self.n_qkv + 1, self.n_heads + 1), dtype=bool)
         block[:-1, :-1] = np.concatenate([np.eye(self.n_heads, dtype=bool), shared, shared]) | coupled
         block[-1, -1] = True
         layers = np.kron(np.eye(self.n_layers, dtype=bool), block)

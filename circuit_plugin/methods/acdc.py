@@ -8,51 +8,44 @@ edges are tested, without the reference code's extra edges inside heads.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..engine.batching import memory_available
-from ..errors import InputError, choose, positive
-from ..graph import Circuit, Ranking
+from ..engine.cpu import memory_available
+from ..errors import InputError
+from ..graph import Ranking
 from ..plugin.budget import search_bytes
 from ..tasks.metrics import KL
 from .job import Job
+from .options import as_list
 from .removal import Removal, downstream
 
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
     from ..engine.bench import Bench, State
+    from .options import AcdcOptions
 
-ORDERS = ("paper", "reversed", "random")
 HELD_PER_WORKING = 4
 """A search holds about this many times the memory that one test works in."""
 
 
-def acdc(
-    job: Job,
-    *,
-    tau: float | Sequence[float] = 0.01,
-    objective: str = "kl",
-    order: str | Sequence[str] = "paper",
-    candidates: Ranking | Circuit | None = None,
-    keep: int = 3000,
-) -> Ranking:
+def acdc(job: Job, options: AcdcOptions) -> Ranking:
     """With several thresholds or orders, an edge's score is the share of the searches that keep it."""
-    experiment = job.experiment
-    settings = searches(tau, objective, order)
-    allowed = job.candidates(candidates, keep)
+    experiment, candidates = job.experiment, options["candidates"]
+    settings = list(product(map(float, as_list(options["tau"])), map(str, as_list(options["order"]))))
+    allowed = job.candidates(candidates, options["keep"])
     found = [
         experiment.run(
             f"Searching at tau {threshold:g}",
             _search,
             {"allowed": allowed, "tau": threshold, "order": name, "seed": job.seed},
             total=int(allowed.sum()),
-            metric=KL if objective == "kl" else experiment.metric,
+            metric=KL if options["objective"] == "kl" else experiment.metric,
             per_token=search_bytes(experiment.graph, experiment.config) // HELD_PER_WORKING,
         )
         for threshold, name in settings
@@ -74,15 +67,6 @@ def acdc(
     ]
     circuit = ranking.top_or_empty(int(kept[0].sum())) if len(found) == 1 else None
     return replace(ranking, circuit=circuit).with_provenance({"searches": summaries})
-
-
-def searches(tau: float | Sequence[float], objective: str, order: str | Sequence[str]) -> list[tuple[float, str]]:
-    """The threshold and the order of each search that these options ask for."""
-    choose("objective", objective, ("kl", "metric"))
-    taus, orders = (list(x) if isinstance(x, list | tuple | np.ndarray) else [x] for x in (tau, order))
-    if not taus or not orders:
-        raise InputError("tau or order is an empty list. Give at least one value.")
-    return list(product([positive("tau", x) for x in taus], [choose("order", x, ORDERS) for x in orders]))
 
 
 def _search(

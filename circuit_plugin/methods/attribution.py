@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..engine.attribute import attribute
 from ..engine.batch import Batch
-from ..errors import InputError, flag
+from ..errors import InputError
 from ..graph import Ranking
 from ..plugin.budget import token_bytes
 from ..tasks.metrics import KL
@@ -47,7 +47,7 @@ def midpoints(experiment: Experiment, steps: int = 4) -> list[float]:
 def attribution(experiment: Experiment, metric: Metric, path: list[float], per_pair: bool = False) -> Ranking:
     """Rank edges by their estimated effect. A node's score is the sum over the edges that leave it."""
     graph, count = experiment.graph, len(experiment.examples)
-    if flag("per_pair", per_pair) and count * len(graph) > MAX_PAIR_SCORES:
+    if per_pair and count * len(graph) > MAX_PAIR_SCORES:
         raise InputError(
             f"{count:,} pairs by {len(graph):,} edges is over {MAX_PAIR_SCORES:,} scores. Use fewer pairs."
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import xxhash
@@ -12,12 +12,18 @@ from ..engine.bench import NO_GRADIENTS
 from ..errors import InputError, whole_number
 from ..graph import Circuit, Ranking
 from ..plugin.experiment import Experiment
+from ..plugin.settings import Settings
 from ..tasks.task import Task
-from .catalogue import DEFAULT_METHOD, FORWARD_ONLY, find_method, method_options
+from .catalogue import DEFAULT_METHOD, METHODS, find_method, method_options
 from .job import Job
+from .options import AnyOptions
 
 if TYPE_CHECKING:
     from ..plugin.model import Model
+
+
+class DiscoverOptions(Settings, AnyOptions):
+    pass
 
 
 def discover(
@@ -26,7 +32,7 @@ def discover(
     method: str = DEFAULT_METHOD,
     *,
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[DiscoverOptions],
 ) -> Ranking:
     """Score every edge of the model's graph, on exactly the pairs of `task`.
 
@@ -44,15 +50,14 @@ def discover(
         resume: A folder for the progress of a long run. The same call then goes on where it was killed.
     """
     own = method_options(method, options)
-    settings = {name: value for name, value in options.items() if name not in own}
-    own.update({name: value for name, value in options.items() if name in own})
+    settings: dict[str, Any] = {name: value for name, value in options.items() if name not in own}
     with Experiment(model, task, **settings) as experiment:
         described = json.loads(json.dumps(own, default=_describe))
         provenance = {"method": method, "options": described, "seed": whole_number("seed", seed, 0)}
         provenance |= experiment.provenance()
-        if not model.gradients and method not in FORWARD_ONLY:
+        if not model.gradients and METHODS[method].needs_gradients:
             raise InputError(f"{method} needs gradients. {NO_GRADIENTS}")
-        ranking = find_method(method)(Job(experiment, int(seed)), **own)
+        ranking = find_method(method)(Job(experiment, int(seed)), own)
     return ranking.with_provenance(provenance)
 
 

@@ -13,8 +13,9 @@ from .attribution import attribution, methods_for_kl, refuse_kl
 if TYPE_CHECKING:
     from ..graph import Ranking
     from .job import Job
+    from .options import EapOptions
 
 
-def eap(job: Job, *, per_pair: bool = False) -> Ranking:
+def eap(job: Job, options: EapOptions) -> Ranking:
     refuse_kl("eap", job.experiment.metric, methods_for_kl(job.experiment))
-    return attribution(job.experiment, job.experiment.metric, [1.0], per_pair)
+    return attribution(job.experiment, job.experiment.metric, [1.0], options["per_pair"])

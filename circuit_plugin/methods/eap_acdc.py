@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..errors import whole_number
-from .acdc import acdc, searches
+from .acdc import acdc
 from .prior import prior
 
 if TYPE_CHECKING:
     from ..graph import Ranking
     from .job import Job
+    from .options import EapAcdcOptions
 
 
-def eap_acdc(
-    job: Job,
-    *,
-    tau: float | Sequence[float] = 0.01,
-    objective: str = "kl",
-    order: str | Sequence[str] = "paper",
-    keep: int = 3000,
-) -> Ranking:
-    searches(tau, objective, order)
-    whole_number("keep", keep)
-    return acdc(job, tau=tau, objective=objective, order=order, candidates=prior(job, pairs=32), keep=keep)
+PRIOR_PAIRS = 32
+
+
+def eap_acdc(job: Job, options: EapAcdcOptions) -> Ranking:
+    return acdc(job, {**options, "candidates": prior(job, PRIOR_PAIRS)})

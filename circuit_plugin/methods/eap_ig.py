@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..errors import InputError, whole_number
+from ..errors import InputError
 from ..tasks.metrics import KL
 from .attribution import attribution
 
 if TYPE_CHECKING:
     from ..graph import Ranking
     from .job import Job
+    from .options import EapIgOptions
 
 
-def eap_ig(job: Job, *, steps: int = 5, per_pair: bool = False) -> Ranking:
+def eap_ig(job: Job, options: EapIgOptions) -> Ranking:
     experiment = job.experiment
     if experiment.ablation != "corrupted":
         instead = "learned" if experiment.metric is KL else "eap or learned"
@@ -25,5 +26,5 @@ def eap_ig(job: Job, *, steps: int = 5, per_pair: bool = False) -> Ranking:
             f"eap-ig follows a path from the corrupted prompt, so it has no meaning under {experiment.ablation} "
             f"ablation. Use {instead}, or ablate to corrupted prompts."
         )
-    path = [step / steps for step in range(whole_number("steps", steps))]
-    return attribution(experiment, experiment.metric, path, per_pair)
+    path = [step / options["steps"] for step in range(options["steps"])]
+    return attribution(experiment, experiment.metric, path, options["per_pair"])

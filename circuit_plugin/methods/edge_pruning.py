@@ -7,14 +7,14 @@ the reference code, s counts an edge as off when its sender is, and the circuit 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from ..errors import InputError, whole_number
+from ..errors import InputError
 from ..graph import Ranking
 from .job import Job
 from .scales import unrelated_tasks
@@ -22,30 +22,23 @@ from .training import EdgeMasks, divergence, hard_concrete, train
 
 if TYPE_CHECKING:
     from ..engine.bench import Bench, State
-    from ..tasks.task import Task
+    from .options import EdgePruningOptions
 
 LEARNING_RATE = 0.8
 OPEN = 10.0
 """The first log α. All but about one mask in 2,000 then start at exactly 1, as the whole model."""
 
 
-def edge_pruning(
-    job: Job,
-    *,
-    edges: int | None = None,
-    steps: int = 1500,
-    pairs_per_step: int = 8,
-    start: Ranking | None = None,
-    unrelated: Sequence[Task] | None = None,
-) -> Ranking:
-    graph, size, steps = job.experiment.graph, job.size(edges), whole_number("steps", steps)
+def edge_pruning(job: Job, options: EdgePruningOptions) -> Ranking:
+    graph, size, steps = job.experiment.graph, job.size(options["edges"]), options["steps"]
+    start = options["start"]
     if start is not None and not isinstance(start, Ranking):
         raise InputError(f"start is a {type(start).__name__}. Give a ranking.")
     # From a ranking, the best edges start on and the others stay off.
     support = job.candidates(start, keep=8 * size)
-    options = {"size": size, "steps": steps, "group": whole_number("pairs_per_step", pairs_per_step), "seed": job.seed}
-    others, penalties = unrelated_tasks(job, unrelated)
-    arguments = {"support": support, "penalties": penalties, **options}
+    others, penalties = unrelated_tasks(job, options["unrelated"])
+    arguments = {"support": support, "penalties": penalties, "size": size, "steps": steps}
+    arguments |= {"group": options["pairs_per_step"], "seed": job.seed}
     scores = np.zeros(len(graph))
     scores[support] = job.experiment.run("Pruning edges", _prune, arguments, total=steps, others=others)["open"]
     if (learned := int((scores > 0.5).sum())) > (size + support.sum()) / 2:

@@ -19,20 +19,20 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from ..engine.bench import Bench, State
-    from ..graph import Circuit, Ranking
+    from ..graph import Ranking
     from ..tasks.encoding import Example
+    from .options import ExactOptions
 
 MAX_WITHOUT_CANDIDATES = 2000
 
 
-def exact(
-    job: Job, *, candidates: Ranking | Circuit | None = None, keep: int = 100, within: Circuit | None = None
-) -> Ranking:
+def exact(job: Job, options: ExactOptions) -> Ranking:
     """With `within`, each edge is ablated in that circuit instead of in the whole model: its minimality."""
     experiment, graph = job.experiment, job.experiment.graph
+    candidates, within = options["candidates"], options["within"]
     if candidates is None and within is None and len(graph) > MAX_WITHOUT_CANDIDATES:
         raise InputError(f"exact would patch all {len(graph):,} edges. Give candidates=, a ranking or a circuit.")
-    chosen = job.candidates(candidates, keep) & job.candidates(within, len(graph))
+    chosen = job.candidates(candidates, options["keep"]) & job.candidates(within, len(graph))
     edges, count = np.flatnonzero(chosen), len(experiment.examples)
     scores = np.zeros(len(graph))
     scores[edges] = (

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..engine.batch import Batch
-from ..engine.units import gated
+from ..engine.gates import gated
 from .attribution import methods_for_kl, refuse_kl
 from .job import Job
 from .nodes import induced_ranking, refuse_positions
@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 
     from ..engine.bench import Bench, State
     from ..graph import Ranking
+    from .options import HispOptions
 
 
-def hisp(job: Job) -> Ranking:
+def hisp(job: Job, options: HispOptions) -> Ranking:
     refuse_kl("hisp", job.experiment.metric, methods_for_kl(job.experiment))
     refuse_positions("hisp", job.experiment.graph)
     by_layer = job.experiment.run("Scoring units", _score, {})["total"].reshape(job.experiment.graph.n_layers, -1)

@@ -1,4 +1,4 @@
-"""What a method is given, and the checks on options that several methods share."""
+"""What a method is given, and how it hands back a ranking."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import InputError, whole_number
+from ..errors import InputError
 from ..graph import Circuit, Ranking
 from ..graph.ranking import DEFAULT_EDGES
 
@@ -26,7 +26,7 @@ class Job:
     def size(self, edges: int | None) -> int:
         """The circuit size that a method aims at. The default is 300, or a tenth of a small graph."""
         total = len(self.experiment.graph)
-        return min(DEFAULT_EDGES, math.ceil(total / 10)) if edges is None else min(whole_number("edges", edges), total)
+        return min(DEFAULT_EDGES, math.ceil(total / 10)) if edges is None else min(int(edges), total)
 
     def same_graph(self, name: str, edges: Ranking | Circuit) -> None:
         if not isinstance(edges, Ranking | Circuit):
@@ -44,7 +44,7 @@ class Job:
             return np.ones(len(self.experiment.graph), dtype=bool)
         self.same_graph("candidates", given)
         if isinstance(given, Ranking):
-            given = Circuit(given.graph, given.order[: whole_number("keep", keep)])
+            given = Circuit(given.graph, given.order[:keep])
         return given.kept
 
     def ranking(self, scores: np.ndarray, keys: list[np.ndarray], rule: str, prior: object = None) -> Ranking:

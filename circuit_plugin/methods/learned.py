@@ -7,25 +7,26 @@ It joins an EAP-IG prior with the budgeted mask of Matryoshka attribution (arXiv
 The shared terms let a whole head rise or fall at once, and overfit less than edges alone. Each step takes a
 budget k, and runs the model under the mask sigmoid((θ - t) / τ), with t set so that the mask sums to k.
 The loss is log KL, plus the square of the circuit's mean miss on the task's metric: KL alone chooses small
-circuits that get the task backwards.
+circuits that get the task backwards. recipe.py has the constants.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import positive
 from ..evaluation.evaluate import measure
 from ..tasks.metrics import KL
 from .prior import prior
+from .recipe import RECIPE
 from .scales import empty_circuit, unrelated_tasks
 from .training import EdgeMasks, Prepared, divergence, train
 
@@ -33,46 +34,29 @@ if TYPE_CHECKING:
     from ..engine.bench import Bench, State
     from ..evaluation.result import Result
     from ..graph import Circuit, Ranking
-    from ..tasks.task import Task
     from .job import Job
+    from .options import LearnedOptions
+    from .recipe import Recipe
 
-STEPS, PAIRS_PER_STEP, PRIOR_PAIRS, PRIOR_WEIGHT = 340, 4, 128, 0.4
-PRIOR_FLOOR = 0.03
-"""This share of the prior is spread evenly. Otherwise rounding would decide among edges that it scores near zero."""
-# As multiples of the size that is asked for.
-SMALLEST, LARGEST, CANDIDATES = 0.3, 5.0, 20
-SMALLEST_SHARE = 0.005
-"""Budgets reach down to this share of the graph too, since the order below the smallest is not trained."""
-EDGE_RATE, NODE_RATE = 0.07, 0.05
-METRIC_WEIGHT = 0.35
-BANDS = 8
-"""Four pairs tell the mean miss poorly, so a running mean is kept for each band of budgets."""
-KL_FLOOR = 0.03
-"""The logarithm is of KL plus this share of the empty circuit's, which keeps its gradient bounded."""
-TEMPERATURE = 2.0
-"""Half of the KL is taken at this temperature, where each pair tells of more than its likeliest tokens."""
-CAUTION = 0.6
-"""Leaving out edges whose effects cancel fits the training pairs and no others. So at large budgets an edge is
-also credited with this share of its gradient's size, whatever its sign."""
-DRAFTS, DRAFT_SPACING, DRAFT_PAIRS = 6, 0.05, 64
-"""The scores are kept at this many moments, this share of the run apart, up to its end."""
 GOLDEN = (math.sqrt(5) - 1) / 2
+"""Steps of this size cover 0 to 1 more evenly than draws would."""
 
 
-def learned(
-    job: Job, *, edges: int | None = None, effort: float = 1.0, unrelated: Sequence[Task] | None = None
-) -> Ranking:
-    experiment, graph, size = job.experiment, job.experiment.graph, job.size(edges)
-    steps = math.ceil(STEPS * positive("effort", effort))
-    others, penalties = unrelated_tasks(job, unrelated)
-    empty, start = empty_circuit(experiment, job.seed), prior(job, PRIOR_PAIRS, steps=2)
-    candidates = np.sort(start.order[: max(CANDIDATES * size, 200)])
+def learned(job: Job, options: LearnedOptions) -> Ranking:
+    experiment, graph, size, recipe = job.experiment, job.experiment.graph, job.size(options["edges"]), RECIPE
+    steps = math.ceil(recipe.steps * options["effort"])
+    others, penalties = unrelated_tasks(job, options["unrelated"])
+    empty, start = empty_circuit(experiment, job.seed), prior(job, recipe.prior_pairs, recipe.prior_steps)
+    candidates = np.sort(start.order[: max(recipe.candidates_per_edge * size, recipe.least_candidates)])
+    shares = start.scores[candidates].astype(np.float64) + recipe.prior_floor / len(candidates)
+    share_of_graph = max(recipe.smallest_share_edges, recipe.smallest_share * len(graph))
     arguments = {
+        "constants": asdict(recipe),
         "candidates": candidates,
-        "base": PRIOR_WEIGHT * np.log(start.scores[candidates].astype(np.float64) + PRIOR_FLOOR / len(candidates)),
-        "budgets": (min(SMALLEST * size, max(3, SMALLEST_SHARE * len(graph))), LARGEST * size),
+        "base": recipe.prior_weight * np.log(shares),
+        "budgets": (min(recipe.smallest_budget * size, share_of_graph), recipe.largest_budget * size),
         "gap": None if empty.faithfulness is None else empty.model_metric - empty.empty_metric,
-        "floor": max(KL_FLOOR * empty.empty_kl, 1e-12),
+        "floor": max(recipe.kl_floor * empty.empty_kl, 1e-12),
         "penalties": penalties,
         "steps": steps,
         "seed": job.seed,
@@ -80,26 +64,29 @@ def learned(
     drafts = experiment.run("Learning masks", _learn, arguments, total=steps, others=others)["drafts"]
     scores = np.zeros((len(drafts), len(graph)))
     scores[:, candidates] = drafts - drafts.min(1, keepdims=True) + 1
-    # The best draft's edges go first, in the last draft's order. With unrelated tasks, KL alone cannot judge drafts.
     circuits = [job.ranking(each, [each], "", start).top_or_empty(size) for each in scores]
-    learnt = scores[-1] + (circuits[-1] if others else _best_circuit(job, circuits)).kept * scores[-1].max()
+    # With unrelated tasks, KL alone cannot judge drafts.
+    best = circuits[-1] if others else _best_circuit(job, circuits, recipe)
+    # The best draft's edges go first, in the last draft's order.
+    learnt = scores[-1] + best.kept * scores[-1].max()
     ranking = job.ranking(learnt, [learnt], "learned score", start)
-    return replace(ranking, circuit=ranking.top_or_empty(size))
+    return replace(ranking, circuit=ranking.top_or_empty(size)).with_provenance({"recipe": asdict(recipe)})
 
 
-def _best_circuit(job: Job, circuits: list[Circuit]) -> Circuit:
+def _best_circuit(job: Job, circuits: list[Circuit], recipe: Recipe) -> Circuit:
     """One edge on either side of the cut can matter much, and masks only estimate that. So drafts are really run."""
 
     def loss(result: Result) -> float:
         miss = 0 if result.faithfulness is None else result.faithfulness - 1
-        return math.log(result.kl + KL_FLOOR * result.empty_kl + 1e-12) + METRIC_WEIGHT * miss**2
+        return math.log(result.kl + recipe.kl_floor * result.empty_kl + 1e-12) + recipe.metric_weight * miss**2
 
-    return min(measure(job.experiment.sample(DRAFT_PAIRS, job.seed + 1), circuits[::-1]), key=loss).circuit
+    return min(measure(job.experiment.sample(recipe.draft_pairs, job.seed + 1), circuits[::-1]), key=loss).circuit
 
 
 def _learn(
     bench: Bench,
     state: State,
+    constants: dict[str, float],
     candidates: np.ndarray,
     base: np.ndarray,
     budgets: tuple[float, float],
@@ -109,19 +96,27 @@ def _learn(
     steps: int,
     seed: int,
 ) -> Iterator[None]:
-    masks, (_, senders, receivers) = EdgeMasks(bench, PAIRS_PER_STEP, seed, penalties), bench.graph.ends(candidates)
+    """Work that leaves the candidates' scores at several moments in `state["drafts"]`.
+
+    `gap` is the model's metric less the empty circuit's, or None if the model lacks the behaviour.
+    """
+    recipe = cast("Recipe", SimpleNamespace(**constants))  # A dataclass cannot travel.
+    masks = EdgeMasks(bench, recipe.pairs_per_step, seed, penalties)
+    _, senders, receivers = bench.graph.ends(candidates)
     own, of_sender, of_receiver = (
         torch.zeros(count, dtype=torch.float64, requires_grad=True) for count in (len(base), *bench.graph.shape[1:])
     )
-    optimizer = torch.optim.Adam([{"params": [own]}, {"params": [of_sender, of_receiver]}], betas=(0.5, 0.97))
-    running = state.setdefault("running", np.zeros((BANDS, 2)))  # Each band's mean miss and mean KL.
+    decays = recipe.first_moment_decay, recipe.second_moment_decay
+    optimizer = torch.optim.Adam([{"params": [own]}, {"params": [of_sender, of_receiver]}], betas=decays)
+    running = state.setdefault("running", np.zeros((recipe.bands, 2)))  # Each band's mean miss and mean KL.
 
     def scores() -> Tensor:
         return torch.tensor(base) + own + of_sender[senders] + of_receiver[receivers]
 
     def loss(prepared: Prepared, logits: Tensor, pull: float, seen: dict[int, list[float]]) -> Tensor:
-        warm = prepared.batch.score(KL, logits / TEMPERATURE, prepared.model_logits / TEMPERATURE)
-        values = (divergence(prepared, logits) + TEMPERATURE**2 * warm) / 2
+        """Notes each pair's miss and KL in `seen`. The miss adds only its gradient, times `pull`."""
+        warm = prepared.batch.score(KL, logits / recipe.temperature, prepared.model_logits / recipe.temperature)
+        values = (divergence(prepared, logits) + recipe.temperature**2 * warm) / 2
         if gap is None:
             return values
         miss = (prepared.batch.score(bench.metric, logits, prepared.model_logits) - prepared.model_metric) / gap
@@ -129,30 +124,39 @@ def _learn(
         return values + pull * (miss - miss.detach())
 
     def step(number: int, _: torch.Generator) -> None:
-        # Levels cover 0 to 1 more evenly than draws would. The first is high: a small circuit may be dead, and Adam
-        # would make a full step of its gradient, which is then only rounding.
-        done, level = number / steps, (0.9 + number * GOLDEN) % 1
-        for group, rate in zip(optimizer.param_groups, (EDGE_RATE, NODE_RATE), strict=True):
-            group["lr"] = rate * min(1, 2 * (1 - done))
+        done, level = number / steps, (recipe.first_level + number * GOLDEN) % 1
+        for group, rate in zip(optimizer.param_groups, (recipe.edge_rate, recipe.node_rate), strict=True):
+            group["lr"] = rate * min(1, (1 - done) / recipe.rate_falls_over)
         budget, theta = budgets[0] * (budgets[1] / budgets[0]) ** level, scores()
-        # Edges far below the threshold stay out of this step, which keeps the run sparse.
-        active = theta.topk(min(len(theta), int(3 * budget + 100))).indices.sort().values
+        n_active = min(len(theta), int(recipe.active_per_budget * budget + recipe.active_extra))
+        active = theta.topk(n_active).indices.sort().values
         masks.restrict(candidates[active.numpy()])
-        soft = _budgeted(theta.detach()[active] / (0.5 - 0.15 * done), min(budget, len(active) - 0.5))
-        # A soft mask flatters a small circuit, so the model sees a steeper one. At large budgets it steadies.
-        steepness = 1 + (3 + 7 * done) * max(0, 1 - level / 0.8)
-        mask = ((soft - 0.5) * steepness + 0.5).clamp(0, 1)
-        band, seen = running[int(level * BANDS)], dict[int, list[float]]()
-        pull = 2 * METRIC_WEIGHT * float(band[0].clip(-0.5, 0.5) * (band[1] + floor))
-        gradient, value = masks.backward(number, mask, partial(loss, pull=pull, seen=seen))
-        band += max(0.3, BANDS / (number + BANDS)) * (np.mean([*seen.values()], axis=0) - band) if seen else 0
-        gradient, slope = gradient - CAUTION * level**2 * gradient.abs(), soft * (1 - soft)
-        theta[active].backward(slope * (gradient - gradient @ slope / slope.sum()) / (value + floor))
 
-    state.setdefault("drafts", np.tile(base, (DRAFTS, 1)))
+        softness = recipe.first_softness - recipe.softness_fall * done
+        soft = _budgeted(theta.detach()[active] / softness, min(budget, n_active - 0.5))
+        steepening = recipe.first_steepening + recipe.steepening_rise * done
+        steepness = 1 + steepening * max(0, 1 - level / recipe.steepening_ends)
+        mask = ((soft - 0.5) * steepness + 0.5).clamp(0, 1)
+
+        band, seen = running[int(level * recipe.bands)], dict[int, list[float]]()
+        mean_miss, mean_kl = band[0].clip(-recipe.largest_miss, recipe.largest_miss), band[1]
+        pull = 2 * recipe.metric_weight * float(mean_miss * (mean_kl + floor))
+        gradient, value = masks.backward(number, mask, partial(loss, pull=pull, seen=seen))
+        if seen:
+            update = max(recipe.least_band_update, recipe.bands / (number + recipe.bands))
+            band += update * (np.mean([*seen.values()], axis=0) - band)
+
+        gradient = gradient - recipe.caution * level**2 * gradient.abs()
+        # The threshold moves to keep the budget, so only what sets an edge apart from the others counts.
+        slope = soft * (1 - soft)
+        relative = gradient - gradient @ slope / slope.sum()
+        theta[active].backward(slope * relative / (value + floor))
+
+    state.setdefault("drafts", np.tile(base, (recipe.drafts, 1)))
     for _ in train(bench, state, optimizer, steps, seed, step):
         left = (steps - int(state["steps"])) / steps
-        state["drafts"][max(0, DRAFTS - 1 - math.ceil(left / DRAFT_SPACING)) :] = scores().detach().numpy()
+        first_open = max(0, recipe.drafts - 1 - math.ceil(left / recipe.draft_spacing))
+        state["drafts"][first_open:] = scores().detach().numpy()
         yield None
 
 

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..engine.units import gated
-from ..errors import positive, whole_number
+from ..engine.gates import gated
 from .job import Job
 from .nodes import induced_ranking, refuse_positions
 from .training import Pairs, divergence, hard_concrete, train
@@ -24,19 +23,16 @@ if TYPE_CHECKING:
 
     from ..engine.bench import Bench, State
     from ..graph import Ranking
+    from .options import SubnetworkProbingOptions
 
 LEARNING_RATE = 0.1
 
 
-def subnetwork_probing(job: Job, *, penalty: float = 2.0, steps: int = 300, pairs_per_step: int = 8) -> Ranking:
+def subnetwork_probing(job: Job, options: SubnetworkProbingOptions) -> Ranking:
     refuse_positions("subnetwork-probing", job.experiment.graph)
-    options = {
-        "penalty": positive("penalty", penalty),
-        "steps": whole_number("steps", steps),
-        "group": whole_number("pairs_per_step", pairs_per_step),
-        "seed": job.seed,
-    }
-    ranking = induced_ranking(job, job.experiment.run("Learning gates", _learn, options, total=steps)["theta"])
+    steps = options["steps"]
+    arguments = {"penalty": options["penalty"], "steps": steps, "group": options["pairs_per_step"], "seed": job.seed}
+    ranking = induced_ranking(job, job.experiment.run("Learning gates", _learn, arguments, total=steps)["theta"])
     return replace(ranking, circuit=ranking.top_or_empty(int((ranking.scores > 0).sum())))
 
 

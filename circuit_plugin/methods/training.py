@@ -106,7 +106,7 @@ class EdgeMasks:
         """From now on, masks have one value for each of these edges. All others are off."""
         places = np.zeros(len(self.graph), dtype=np.int64)
         places[edges] = np.arange(1, len(edges) + 1)
-        numbers = self.graph.expand(places) * self.net.spec["valid"]
+        numbers = self.graph.expand(places) * self.net.layout["valid"]
         self.cells = torch.from_numpy(numbers).to(self.net.device)
         kinds = {pairs.bench.real for pairs in (self.pairs, *self.others)}
         self.plans = {real: Plan(self.net, numbers > 0, real) for real in kinds}

@@ -2,11 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..errors import InputError, choose
 from ..graph import Graph
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class SublayerLayout(TypedDict):
+    """Paths inside a block. The sublayer adds `multiplier * norm_after(modules(norm_before(x)))`."""
+
+    norm_before: str | None
+    modules: tuple[str, ...]
+    norm_after: str | None
+    multiplier: float
+
+
+class Layout(TypedDict):
+    """All that the engine knows of a model, as plain data that can travel to a server."""
+
+    blocks: str
+    final_norm: str
+    unembedding: str
+    attention: SublayerLayout
+    mlp: SublayerLayout
+    attention_out: str
+    qkv_layout: str
+    parallel: bool
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    valid: np.ndarray
+    feeds: np.ndarray
+    crosses: np.ndarray
+    """These three are the graph's tables of the same names."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +51,8 @@ class Architecture:
     blocks: str = "model.layers"
     final_norm: str = "model.norm"
     unembedding: str = "lm_head"
-    attention_norm: str = "input_layernorm"
+    attention_norm: str | None = "input_layernorm"
+    """None where attention reads the residual stream as it is."""
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     """Three projections, or a single fused one."""
     qkv_layout: str = "concatenated"
@@ -27,13 +60,14 @@ class Architecture:
     attention_out: str = "self_attn.o_proj"
     attention_post_norm: str | None = None
     mlp_norm: str | None = "post_attention_layernorm"
-    """None where the MLP shares the attention's norm."""
+    """None where the MLP shares the attention's norm, or like attention has none."""
     mlp: tuple[str, ...] = ("mlp",)
-    """The modules that make up the MLP, in order, with any norm that follows it."""
+    """The modules that make up the MLP, in order."""
     parallel: bool | str = False
     """Whether the MLP reads the block's input, or the config field that says so."""
     residual_scale: float | str = 1.0
     """What attention and MLP outputs are multiplied by, or the config field that holds it."""
+    mlp_post_norm: str | None = None
 
     def __post_init__(self) -> None:
         choose("qkv_layout", self.qkv_layout, ("concatenated", "interleaved"))
@@ -46,7 +80,8 @@ class Architecture:
     @property
     def block_paths(self) -> list[str]:
         """The modules that it names inside each block."""
-        paths = [self.attention_norm, *self.qkv, self.attention_out, self.attention_post_norm, self.mlp_norm, *self.mlp]
+        paths = [self.attention_norm, *self.qkv, self.attention_out, self.attention_post_norm]
+        paths += [self.mlp_norm, *self.mlp, self.mlp_post_norm]
         return [path for path in paths if path]
 
     def missing(self, model: Any) -> str | None:
@@ -64,20 +99,34 @@ class Architecture:
         parallel = bool(_setting(self.parallel, text))
         return Graph(text.num_hidden_layers, heads, kv_heads, parallel, self.attention_post_norm is not None)
 
-    def describe(self, config: Any) -> dict[str, Any]:
-        """All that the engine needs to know, as plain data that can travel to a server."""
-        graph, text = self.graph(config), config.get_text_config()
-        return {
-            **asdict(self),
-            "parallel": graph.parallel,
-            "residual_scale": float(_setting(self.residual_scale, text)),
-            "n_layers": graph.n_layers,
-            "n_heads": graph.n_heads,
-            "n_kv_heads": graph.n_kv_heads,
-            "feeds": graph.feeds,
-            "crosses": graph.crosses,
-            "valid": graph.valid,
-        }
+    def layout(self, config: Any) -> Layout:
+        graph, multiplier = self.graph(config), float(_setting(self.residual_scale, config.get_text_config()))
+        return Layout(
+            blocks=self.blocks,
+            final_norm=self.final_norm,
+            unembedding=self.unembedding,
+            attention=SublayerLayout(
+                norm_before=self.attention_norm,
+                modules=self.qkv,
+                norm_after=self.attention_post_norm,
+                multiplier=multiplier,
+            ),
+            mlp=SublayerLayout(
+                norm_before=self.mlp_norm or self.attention_norm,
+                modules=self.mlp,
+                norm_after=self.mlp_post_norm,
+                multiplier=multiplier,
+            ),
+            attention_out=self.attention_out,
+            qkv_layout=self.qkv_layout,
+            parallel=graph.parallel,
+            n_layers=graph.n_layers,
+            n_heads=graph.n_heads,
+            n_kv_heads=graph.n_kv_heads,
+            valid=graph.valid,
+            feeds=graph.feeds,
+            crosses=graph.crosses,
+        )
 
 
 def _setting(value: bool | float | str, config: Any) -> bool | float:
@@ -100,7 +149,13 @@ _GPT2 = Architecture(
 _GEMMA2 = Architecture(
     attention_post_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
-    mlp=("mlp", "post_feedforward_layernorm"),
+    mlp_post_norm="post_feedforward_layernorm",
+)
+_NORMS_AFTER = Architecture(
+    attention_norm=None,
+    attention_post_norm="post_attention_layernorm",
+    mlp_norm=None,
+    mlp_post_norm="post_feedforward_layernorm",
 )
 
 FAMILIES: dict[str, Architecture] = {
@@ -138,20 +193,21 @@ FAMILIES: dict[str, Architecture] = {
     "gemma2": _GEMMA2,
     "gemma3_text": _GEMMA2,
     "gemma3": replace(_GEMMA2, blocks="model.language_model.layers", final_norm="model.language_model.norm"),
+    "exaone4": _NORMS_AFTER,
     "granite": Architecture(residual_scale="residual_multiplier"),
     "granitemoe": Architecture(residual_scale="residual_multiplier", mlp=("block_sparse_moe",)),
 }
 
 
 def candidates(model: Any) -> list[Architecture]:
-    """The known layouts that `model` has the modules for: its own family's, or else any."""
+    """The known architectures that `model` has the modules for: its own family's, or else any."""
     own = FAMILIES.get(model.config.model_type)
-    layouts = [own] if own else list(dict.fromkeys(FAMILIES.values()))
-    fitting = [layout for layout in layouts if layout.missing(model) is None and _has_fields(layout, model.config)]
-    # A layout that leaves some of a block's modules unnamed is the less likely one.
-    return sorted(fitting, key=lambda layout: -len(layout.block_paths))
+    known = [own] if own else list(dict.fromkeys(FAMILIES.values()))
+    fitting = [each for each in known if each.missing(model) is None and _has_fields(each, model.config)]
+    # One that leaves some of a block's modules unnamed is the less likely one.
+    return sorted(fitting, key=lambda each: -len(each.block_paths))
 
 
-def _has_fields(layout: Architecture, config: Any) -> bool:
-    named = [value for value in (layout.parallel, layout.residual_scale) if isinstance(value, str)]
+def _has_fields(each: Architecture, config: Any) -> bool:
+    named = [value for value in (each.parallel, each.residual_scale) if isinstance(value, str)]
     return all(hasattr(config.get_text_config(), name) for name in named)

@@ -34,8 +34,6 @@ def structural_cause(model: Any) -> str | None:
         return "it has no attention heads"
     if getattr(config, "do_layer_norm_before", True) is False:
         return "it normalises the residual stream itself, so that is no sum of its parts' outputs"
-    if "post_feedforward_layernorm" in names and "input_layernorm" not in names:
-        return "its norms follow attention and the MLP, and none stands before them"
     if config.model_type == "bloom":
         return "its attention and its MLP add the residual stream inside their own modules"
     return None
@@ -49,3 +47,8 @@ def active_dropout(model: Any) -> str | None:
         if part.training and any(isinstance(rate, float) and rate > 0 for rate in rates):
             return path
     return None
+
+
+def has_trainers_autocast(model: Any) -> bool:
+    """accelerate wraps a model's forward pass for mixed precision, and keeps the plain one under this name."""
+    return hasattr(model, "_original_forward")

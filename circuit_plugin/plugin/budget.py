@@ -26,7 +26,7 @@ def token_bytes(graph: Graph, config: Any, gradients: bool = True, steps: int = 
     d_model = text.hidden_size
     d_mlp = getattr(text, "intermediate_size", None) or 4 * d_model
     per_layer = (20 + steps) * d_model + 2 * d_mlp if gradients else 14 * d_model
-    return 4 * (graph.n_layers * per_layer + (len(graph.finest.senders) + graph.n_units) * d_model)
+    return 4 * (graph.n_layers * per_layer + (len(graph.finest.senders) + graph.n_qkv) * d_model)
 
 
 def search_bytes(graph: Graph, config: Any) -> int:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..engine.batching import default_budget
-from ..engine.matmul import MAX_PACKED_BYTES, linear
+from ..engine.cpu import default_budget, linear, packs_weights
 from .budget import recorded_width, token_bytes
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def estimate(module: Any, graph: Graph, lengths: list[int], paired: bool, device
     seconds = {name: passes * tokens * per_pass for name, passes in PASSES.items()}
     seconds["learned"] = LEARNED_PASSES_PER_PAIR_LENGTH * tokens / max(1, len(lengths)) * per_pass
     # One packed copy for the forward pass, and one for the backward pass.
-    packed = 2 * in_blocks * itemsize if device.type == "cpu" and weights <= MAX_PACKED_BYTES else 0
+    packed = 2 * in_blocks * itemsize if packs_weights(device, weights) else 0
     memory = int(weights + packed + batch + 16 * len(graph))
     return Cost(len(graph.nodes), len(graph), tokens, weights, memory, cache, seconds, str(device))
 

@@ -12,7 +12,9 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 from nnsight import Envoy, TransformersModel
 
+from ..engine.nnsight_internals import has_edits, module_of
 from ..engine.selfcheck import COUPLED_HEADS, NOT_FINITE
+from ..engine.torch_internals import compiled_child
 from ..errors import InputError, choose
 from ..models.architecture import FAMILIES, Architecture, candidates
 from ..models.causes import quantisation, structural_cause
@@ -82,9 +84,9 @@ def _unwrap(source: Any, tokenizer: Any) -> tuple[Any, Any]:
     if isinstance(source, Envoy):
         if hasattr(type(source), "dispatch"):
             source.dispatch()
-        if source._edits:
+        if has_edits(source):
             raise InputError("This nnsight model has edits, which the engine would ignore. Edit its weights.")
-        source, tokenizer = source._module, getattr(source, "tokenizer", None) if tokenizer is None else tokenizer
+        source, tokenizer = module_of(source), getattr(source, "tokenizer", None) if tokenizer is None else tokenizer
     if isinstance(source, torch.nn.Module):
         source = extract_model_from_parallel(source, keep_torch_compile=False)
     if not isinstance(source, torch.nn.Module) or not hasattr(source, "config"):
@@ -107,7 +109,7 @@ def _wrap(module: Any, tokenizer: Any) -> Any:
 def _checked(
     kind: Callable[..., Model], traced: Any, tokenizer: Any, name: str, revision: str | None, given: Architecture | None
 ) -> Model:
-    module = traced._module
+    module = module_of(traced)
     layouts = [given] if given else candidates(module)
     expected = given or FAMILIES.get(module.config.model_type)
     faults = []
@@ -134,13 +136,13 @@ def _refusal(module: Any, faults: list[str]) -> str:
         return f"{NOT_FINITE}. Its training may have diverged. In float16, try float32."
     if where := quantisation(module):
         return f"it is quantised ({where}), so its projections are not linear. Load it in bfloat16 or float32."
-    if compiled := next((path for path, _ in module.named_modules() if path.endswith("._orig_mod")), None):
-        return f"{compiled.removesuffix('._orig_mod')} is wrapped by torch.compile. Compile the whole model, or none."
+    if compiled := next(filter(None, (compiled_child(path) for path, _ in module.named_modules())), None):
+        return f"{compiled} is wrapped by torch.compile. Compile the whole model, or none."
     if cause := structural_cause(module):
         return f"{cause}. Such models are not supported."
     if faults[:1] == [COUPLED_HEADS]:
         return f"{COUPLED_HEADS}, as under a norm across heads. If its q, k and v are fused, check `qkv_layout`."
     return (
         f"{faults[0] if faults else 'no known layout fits it'}. If each of its blocks adds attention and an MLP to "
-        "the residual stream, each after a norm, describe it with architecture=Architecture(...)."
+        "the residual stream, describe it with architecture=Architecture(...)."
     ) + " It is in 16 bits, so try float32 too." * (module.dtype.itemsize == 2)

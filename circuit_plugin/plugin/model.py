@@ -8,7 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..engine.network import Network
+from ..engine.nnsight_internals import has_edits, module_of
 from ..engine.selfcheck import fault_of
+from ..engine.torch_internals import hooks_of
 from ..errors import InputError, choose
 from ..models.digest import weights_digest
 from ..models.loading import tokenizer_digest
@@ -31,9 +33,9 @@ class Model:
     ) -> None:
         self.nnsight, self.tokenizer, self.architecture = nnsight, tokenizer, architecture
         self.name, self.revision = name, revision
-        self.module = nnsight._module
+        self.module = module_of(nnsight)
         self.graph = architecture.graph(self.module.config)
-        self.spec = architecture.describe(self.module.config)
+        self.layout = architecture.layout(self.module.config)
         self._packed: dict[str, dict[Any, Any]] = {}
         self._checked_structure = self._structure()
 
@@ -101,14 +103,14 @@ class Model:
         Given the current digest of the `weights`, it may use the packed copies that were made from them.
         """
         with turn(self.module):
-            if self._structure() != self._checked_structure or self.nnsight._edits:
+            if self._structure() != self._checked_structure or has_edits(self.nnsight):
                 raise InputError(
                     f"The modules, hooks or edits of {self.name} have changed since its self-check. "
                     "Pass it to `load` again."
                 )
             if weights is not None and weights not in self._packed:
                 self._packed = {weights: {}}
-            with Network(self.nnsight, self.spec, self._packed[weights] if weights else None) as net:
+            with Network(self.nnsight, self.layout, self._packed[weights] if weights else None) as net:
                 yield net
 
     def identity(self) -> dict[str, Any]:
@@ -135,4 +137,4 @@ class Model:
             # transformers adds inert hooks of its own the first time that attentions are asked for.
             return [key for key, hook in hooks.items() if not str(hook.__module__).startswith("transformers.")]
 
-        return [(id(m), own(m._forward_hooks), own(m._forward_pre_hooks)) for m in self.module.modules()]
+        return [(id(m), own(hooks_of(m))) for m in self.module.modules()]

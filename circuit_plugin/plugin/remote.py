@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, override
 
 import xxhash
 from nnsight import TransformersModel
-from nnsight.modeling.huggingface import _ID_CACHE
 
+from ..engine.nnsight_internals import name_without_hub
 from ..engine.serve import greet
 from ..errors import InputError
 from ..models.loading import load_config, loading, refuse_adapter
@@ -27,7 +27,7 @@ def weightless_wrapper(name: str, revision: str | None, tokenizer: Any) -> Any:
     load_config(name, revision)
     refuse_adapter(name, revision)
     if Path(name).is_dir():
-        _ID_CACHE[name] = name  # nnsight would ask the hub for its id.
+        name_without_hub(name)
     with loading("model", name):
         model = TransformersModel(name, task="text-generation", revision=revision, tokenizer=copy.deepcopy(tokenizer))
         model.to_model_key()
@@ -45,7 +45,7 @@ class RemoteModel(Model):
     ) -> None:
         super().__init__(nnsight, tokenizer, architecture, name, revision)
         self.client = Client(nnsight, server)
-        self.client.spec = self.spec
+        self.client.layout = self.layout
 
     @property
     @override
@@ -64,7 +64,7 @@ class RemoteModel(Model):
 
     @override
     def self_check(self, tokens: list[int]) -> str | None:
-        self.client.facts = self.client.ask(greet, lambda: (self.spec, tokens))
+        self.client.facts = self.client.ask(greet, lambda: (self.layout, tokens))
         return self.client.facts["fault"]
 
     @override

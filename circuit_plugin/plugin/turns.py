@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 
 from nnsight.intervention.tracer import InterleavingTracer
 
+from ..engine.nnsight_internals import module_of
+
 _locks: WeakKeyDictionary[Any, RLock] = WeakKeyDictionary()
 _guard = RLock()
 
@@ -21,5 +23,5 @@ def turn(module: Any) -> RLock:
 class TurnTakingTracer(InterleavingTracer):
     @override
     def execute(self, *arguments: Any, **options: Any) -> Any:
-        with turn(self.envoy._module):
+        with turn(module_of(self.envoy)):
             return super().execute(*arguments, **options)

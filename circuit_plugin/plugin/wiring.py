@@ -8,16 +8,18 @@ is, less the change in each sender whose edge is cut.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, override
 
 import torch
 from torch import Tensor
 
-from ..engine.layer import Layer
-from ..engine.matmul import Frozen
+from ..engine.cpu import FrozenProducts
+from ..engine.layer import Layer, Sublayer
+from ..engine.nnsight_internals import current_mediator, run_beside
+from ..engine.norm import Norm
+from ..engine.record import GivenOutputs
 from ..errors import InputError
-from ..models.causes import active_dropout
-from .background import current_worker, start
+from ..models.causes import active_dropout, has_trainers_autocast
 from .values import Held, Native
 
 if TYPE_CHECKING:
@@ -29,14 +31,16 @@ if TYPE_CHECKING:
 
 
 class Wiring:
-    """Receivers are grouped in *sites*, each behind one norm: a layer's units, its MLP, or the logits."""
+    """Receivers are rewired in *groups* that read the stream at one module: a layer's q, k and v, its MLP, or the
+    logits. A group goes by the number of its first receiver."""
 
     @classmethod
     def current(cls, model: Model) -> Wiring:
-        user = current_worker()
+        if (user := current_mediator()) is None:
+            raise InputError("Nodes, receivers and circuits work only inside `with model.trace(...):`.")
         if user.interleaver is not model.nnsight.interleaver:
             raise InputError("This trace is of another model. Use the model that the node belongs to.")
-        # A worker's greenlet lasts exactly as long as the trace.
+        # A mediator's greenlet lasts exactly as long as the trace.
         if not hasattr(user.worker, "wiring"):
             user.worker.wiring = cls(model, user)
         return user.worker.wiring
@@ -48,18 +52,17 @@ class Wiring:
                 "Call model.module.eval() first."
             )
         self.model, self.user, self.graph = model, user, model.graph
-        self.blocks = list(model.nnsight.get(model.spec["blocks"]))
-        self.final_norm = model.nnsight.get(model.spec["final_norm"])
+        self.blocks = list(model.nnsight.get(model.layout["blocks"]))
         embeddings = model.module.get_input_embeddings().weight
         width = model.module.config.get_text_config().hidden_size
-        self.like = torch.empty(
-            width, dtype=model.module.dtype, device="cpu" if embeddings.is_meta else embeddings.device
-        )
-        self.frozen = Frozen(model.module, None)
+        device = "cpu" if embeddings.is_meta else embeddings.device
+        self.like = torch.empty(width, dtype=model.module.dtype, device=device)
+        self.final_norm = Norm(model.nnsight.get(model.layout["final_norm"]), self.like)
+        self.products = FrozenProducts(model.module, None)
         self.layers: dict[int, Layer] = {}
         self.outputs: dict[int, Held] = {}
         self.inputs: dict[int, Held] = {}
-        self.sites: set[int] = set()
+        self.watched: set[int] = set()
         self.deltas: list[Tensor] = []
         self.cut_edges: Float[Tensor, "span sender receiver"] | None = None
         self.spans: Tensor | None = None
@@ -67,94 +70,100 @@ class Wiring:
     def layer(self, index: int) -> Layer:
         if index not in self.layers:
             with torch.no_grad():
-                self.layers[index] = Layer(self.blocks[index], self.model.spec, self.like, self.frozen)
+                self.layers[index] = Layer(self.blocks[index], index, self.model.layout, self.like, self.products)
         return self.layers[index]
 
-    # Nodes
+    def shaped(self, x: Tensor) -> Tensor:
+        """OPT runs its MLP on a flat list of tokens."""
+        return x if x.dim() == 3 else x.view(self.user.batch_group[1], -1, x.shape[-1])
 
-    # Each access waits at the model's own module again, so that one made too late raises nnsight's error.
+    def _add_later(self, envoy: Any, side: str, change: Callable[[], Tensor], first: bool = True) -> None:
+        """When the model reaches a module's input or output, add to it what `change` then gives."""
+
+        def add() -> None:
+            value = getattr(envoy, side)
+            setattr(envoy, side, value + change().to(value).view_as(value))
+
+        run_beside(self.user, add, first)
+
+    # Nodes. Each access waits at the model's own module again, so that one made too late raises nnsight's error.
 
     def output(self, sender: int) -> Held | Native:
         if sender == 0:
-            return Native(self.blocks[0], "input", self._shaped)
+            return Native(self.blocks[0], "input", self.shaped)
         index, head = divmod(sender - 1, self.graph.n_heads + 1)
-        layer = self.layer(index)
-        if head < self.graph.n_heads:
-            value = self._head_outputs(layer, layer.out.input, [head])[0].to(layer.dtype)
-            last, first = layer.out if layer.post is None else layer.post_norm, True
-        elif layer.residual_scale == 1:
-            return Native(layer.mlp_parts[-1], "output", self._shaped)
+        layer, is_head = self.layer(index), head < self.graph.n_heads
+        sublayer = layer.attention if is_head else layer.mlp
+        last = _last_module(layer, sublayer)
+        if is_head:
+            value = _head_outputs(layer, [head])[0].to(layer.dtype)
+        elif sublayer.multiplier == 1:
+            return Native(last, "output", self.shaped)
         else:
-            last, first = layer.mlp_parts[-1], False
-            value = self._shaped(last.output) * layer.residual_scale
+            value = self.shaped(last.output) * sublayer.multiplier
         if sender not in self.outputs:
             held = self.outputs[sender] = Held(value)
-            start(lambda: _add(last, "output", lambda: held.change / layer.residual_scale), self.user, first)
+            self._add_later(last, "output", lambda: held.change / sublayer.multiplier, first=is_head)
         return self.outputs[sender]
-
-    def _head_outputs(self, layer: Layer, heads: Tensor, chosen: list[int]) -> Float[Tensor, "head prompt pos d"]:
-        scaled = layer.rescale(heads.reshape(-1, layer.n_heads, layer.d_head))[:, chosen]
-        return (layer.summable(scaled).transpose(0, 1) @ layer.writing(chosen)).unflatten(1, heads.shape[:2])
-
-    def _shaped(self, x: Tensor) -> Tensor:
-        """OPT runs its MLP on a flat list of tokens."""
-        return x if x.dim() == 3 else x.view(self.user.batch_group[1], -1, x.shape[-1])
 
     # Receivers
 
     def input(self, receiver: int) -> Held:
-        first, norm, _ = self._site(receiver)
-        residual = self._shaped(norm.input)
+        residual = self._residual(receiver)
         if receiver not in self.inputs:
             self.inputs[receiver] = Held(self._without_cut_edges(residual, [receiver])[0])
-            self._watch(first)
+            self._watch(receiver)
         return self.inputs[receiver]
 
-    def _site(self, receiver: int) -> tuple[int, Any, Layer | None]:
-        """The first receiver of this one's site, the site's norm, and its layer."""
-        index, unit = divmod(receiver, self.graph.n_units + 1)
+    def _group(self, receiver: int) -> tuple[range, Layer | None]:
+        """The receivers that read the stream with this one, and their layer. The logits have none."""
+        index, number = divmod(receiver, self.graph.n_qkv + 1)
         if index == self.graph.n_layers:
-            return receiver, self.final_norm, None
-        layer = self.layer(index)
-        return (
-            (receiver, layer.mlp_norm, layer)
-            if unit == layer.n_units
-            else (receiver - unit, layer.attention_norm, layer)
-        )
+            return range(receiver, receiver + 1), None
+        first, count = (receiver, 1) if number == self.graph.n_qkv else (receiver - number, self.graph.n_qkv)
+        return range(first, first + count), self.layer(index)
 
-    def _watch(self, first: int) -> None:
-        if first not in self.sites:
-            self.sites.add(first)
-            start(lambda: self._rewire(first), self.user, first=False)
+    def _residual(self, receiver: int) -> Tensor:
+        """Wait for the model to reach this receiver."""
+        group, layer = self._group(receiver)
+        if layer is None:
+            return self.model.nnsight.get(self.model.layout["final_norm"]).input
+        return self.shaped((layer.attention if group[0] == layer.first_receiver else layer.mlp).entry.input)
+
+    def _watch(self, receiver: int) -> None:
+        first = self._group(receiver)[0][0]
+        if first not in self.watched:
+            self.watched.add(first)
+            run_beside(self.user, lambda: self._rewire(first), first=False)
 
     def _rewire(self, first: int) -> None:
-        _, norm, layer = self._site(first)
-        residual = self._shaped(norm.input)
-        attention = layer is not None and first % (layer.n_units + 1) == 0
-        receivers = range(first, first + (self.graph.n_units if attention else 1))
-        changed = [r for r in receivers if r in self.inputs or self.cut_edges is not None]
-        inputs = self._without_cut_edges(residual, changed)
-        inputs = torch.stack(
-            [x + self.inputs[r].change if r in self.inputs else x for r, x in zip(changed, inputs, strict=True)]
-        )
+        (group, layer), residual = self._group(first), self._residual(first)
+        changed = [receiver for receiver in group if receiver in self.inputs or self.cut_edges is not None]
+        uncut = zip(changed, self._without_cut_edges(residual, changed), strict=True)
+        inputs = torch.stack([x + self.inputs[r].change if r in self.inputs else x for r, x in uncut])
+        if layer is None:
+            self._rewire_behind(self.final_norm, self.final_norm.envoy, "output", inputs[0], residual)
+        elif first == layer.first_receiver:
+            self._rewire_qkv(layer, [receiver - first for receiver in changed], inputs, residual)
+        elif not layer.mlp.norm_before.is_present:
+            layer.mlp.entry.input = inputs[0].view_as(layer.mlp.entry.input)
+        elif layer.mlp_shares_norm:
+            _refuse_edited_norm(layer.mlp.norm_before, residual)
+            self._rewire_behind(layer.mlp.norm_before, layer.mlp.modules[0], "input", inputs[0], residual)
+        else:
+            self._rewire_behind(layer.mlp.norm_before, layer.mlp.entry, "output", inputs[0], residual)
+
+    def _rewire_behind(self, norm: Norm, envoy: Any, side: str, new: Tensor, residual: Tensor) -> None:
         normed = norm(residual)
-        if layer is None or norm is not layer.attention_norm:
-            start(lambda: _add(norm, "output", lambda: norm(inputs[0]) - normed), self.user, first=True)
-            return
-        if not torch.allclose(norm.output, normed, rtol=1e-2, atol=1e-4, equal_nan=True):
-            raise InputError(
-                f"{norm.path}'s output was edited, but the receivers behind it now each have their own input. "
-                "Edit its input, the projections' outputs, or `model.receiver(...).input` instead."
-            )
-        if not attention:
-            start(lambda: _add(layer.mlp_parts[0], "input", lambda: norm(inputs[0]) - normed), self.user, first=True)
-            return
-        units = [receiver - first for receiver in changed]
-        new, old = (layer.project_each(x.flatten(1, 2), units) for x in (inputs, residual.expand_as(inputs)))
-        slots = new.new_zeros(len(new), layer.n_units, layer.d_head)
-        slots[:, [layer.slots[unit] for unit in units]] = new - old
-        for projection, part in zip(layer.projections, slots.flatten(1).split(layer.widths, -1), strict=True):
-            start(lambda to=projection, part=part: _add(to, "output", lambda: part), self.user, first=True)  # type: ignore[misc]
+        self._add_later(envoy, side, lambda: norm(new) - normed)
+
+    def _rewire_qkv(self, layer: Layer, numbers: list[int], inputs: Tensor, residual: Tensor) -> None:
+        _refuse_edited_norm(layer.attention.norm_before, residual)
+        new, old = (layer.project_each(x.flatten(1, 2), numbers) for x in (inputs, residual.expand_as(inputs)))
+        slots = new.new_zeros(len(new), layer.n_qkv, layer.d_head)
+        slots[:, [layer.slots[number] for number in numbers]] = new - old
+        for projection, part in zip(layer.attention.modules, slots.flatten(1).split(layer.widths, -1), strict=True):
+            self._add_later(projection, "output", lambda part=part: part)  # type: ignore[misc]
 
     def _without_cut_edges(self, residual: Tensor, receivers: list[int]) -> Float[Tensor, "receiver prompt pos d"]:
         if self.cut_edges is None:
@@ -173,30 +182,60 @@ class Wiring:
         _, given = self.model.nnsight.inputs
         outputs, self.spans = baseline.placed(given, by_span=bool(edges.graph.spans))
         self.cut_edges = torch.from_numpy(edges.graph.expand(edges.kept)).to(outputs[0])
-        start(lambda: self._follow_senders(outputs), self.user, first=False)
+        run_beside(self.user, lambda: _FollowingSenders(self, outputs).run(), first=False)
         for receiver in range(len(self.graph.receivers)):
-            self._watch(self._site(receiver)[0])
-
-    def _follow_senders(self, ablated: list[Tensor]) -> None:
-        """Note each sender's change from the baseline, after the user's own edits to it."""
-
-        def note(delta: Tensor) -> None:
-            held = self.outputs.get(len(self.deltas))
-            self.deltas.append(delta if held is None else delta + held.change.to(delta))
-
-        note(self.blocks[0].input - ablated[0])
-        if hasattr(self.model.module, "_original_forward"):  # A Trainer's autocast, which the baseline ran without.
-            torch.set_autocast_enabled(self.like.device.type, False)
-        every_head = list(range(self.graph.n_heads))
-        for index, (heads, mlp) in enumerate(zip(ablated[1::2], ablated[2::2], strict=True)):
-            layer = self.layer(index)
-            old = torch.einsum("bthk,hkd->hbtd", heads.unflatten(-1, (layer.n_heads, -1)), layer.writing())
-            for delta in self._head_outputs(layer, layer.out.input, every_head) - old:
-                note(delta)
-            note(layer.summable(self._shaped(layer.mlp_parts[-1].output)) * layer.residual_scale - mlp)
+            self._watch(receiver)
 
 
-def _add(envoy: Any, side: str, change: Callable[[], Tensor]) -> None:
-    """Wait for a module's input or output, and add to it what `change` then gives."""
-    value = getattr(envoy, side)
-    setattr(envoy, side, value + change().to(value).view_as(value))
+class _FollowingSenders(GivenOutputs):
+    """Notes each sender's change from its ablated output as the model computes it, after the user's own edits."""
+
+    def __init__(self, wiring: Wiring, ablated: list[Tensor]) -> None:
+        self.wiring, self.outputs = wiring, ablated
+
+    def run(self) -> None:
+        wiring = self.wiring
+        self._note(wiring.blocks[0].input - self.outputs[0])
+        if has_trainers_autocast(wiring.model.module):  # The ablated outputs were recorded without it.
+            torch.set_autocast_enabled(wiring.like.device.type, False)
+        self.through(map(wiring.layer, range(wiring.graph.n_layers)), None)
+
+    @override
+    def add_heads(self, layer: Layer, stream: None, heads: Tensor) -> None:
+        ablated = torch.einsum("bthk,hkd->hbtd", heads, layer.writing())
+        for delta in _head_outputs(layer, list(range(layer.n_heads))) - ablated:
+            self._note(delta)
+
+    @override
+    def add_mlp(self, layer: Layer, stream: None, mlp: Tensor) -> None:
+        output = self.wiring.shaped(_last_module(layer, layer.mlp).output)
+        self._note(layer.mlp.multiplied(layer.summable(output)) - mlp)
+
+    def _note(self, delta: Tensor) -> None:
+        held = self.wiring.outputs.get(len(self.wiring.deltas))
+        self.wiring.deltas.append(delta if held is None else delta + held.change.to(delta))
+
+
+def _last_module(layer: Layer, sublayer: Sublayer) -> Any:
+    """The module whose output, times the multiplier, is added to the residual stream."""
+    if sublayer.norm_after.is_present:
+        return sublayer.norm_after.envoy
+    return layer.out if sublayer is layer.attention else sublayer.modules[-1]
+
+
+def _head_outputs(layer: Layer, chosen: list[int]) -> Float[Tensor, "head prompt pos d"]:
+    """Wait for the layer's heads, and give what these add to the residual stream."""
+    heads = layer.out.input
+    scaled = layer.rescale(heads.reshape(-1, layer.n_heads, layer.d_head))[:, chosen]
+    return (layer.summable(scaled).transpose(0, 1) @ layer.writing(chosen)).unflatten(1, heads.shape[:2])
+
+
+def _refuse_edited_norm(norm: Norm, residual: Tensor) -> None:
+    if norm.envoy is None:
+        return
+    expected = norm(residual)
+    if not torch.allclose(norm.envoy.output, expected, rtol=1e-2, atol=1e-4, equal_nan=True):
+        raise InputError(
+            f"{norm.envoy.path}'s output was edited, but the receivers behind it now each have their own input. "
+            "Edit its input, the projections' outputs, or `model.receiver(...).input` instead."
+        )

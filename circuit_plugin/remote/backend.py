@@ -13,6 +13,7 @@ from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 from nnsight.schema.response import Status
 
 from ..engine.batching import OUT_OF_MEMORY
+from ..engine.nnsight_internals import remote_environment, serialised_request
 from ..errors import InputError
 from .server import Server
 
@@ -30,14 +31,14 @@ class RequestError(InputError):
 class Backend(RemoteBackend):
     def __init__(self, model: Any, server: Server, patience: float) -> None:
         """`patience` is the seconds for which a running request may be silent."""
-        super().__init__(model.to_model_key(), server.host, server.key, model._remoteable_get_env())
+        super().__init__(model.to_model_key(), server.host, server.key, remote_environment(model))
         self.server, self.patience = server, patience
         self.api_key: str = self.api_key.strip()
         self.verbose = self.display.enabled = False
         self.received, self.upload_seconds = 0, 0.0
 
     def request(self, request: Any, tracer: Any) -> Any:
-        blob = self._serialize(tracer)
+        blob = serialised_request(self, tracer)
         try:
             return self._exchange(request, blob)
         except (RemoteError, OSError, ValueError, websocket.WebSocketException, httpx.HTTPError) as error:

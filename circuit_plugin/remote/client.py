@@ -32,7 +32,7 @@ class Client:
 
     def __init__(self, model: Any, server: Server) -> None:
         self.model, self.server = model, server
-        self.spec: dict[str, Any] = {}
+        self.layout: dict[str, Any] = {}
         self.facts: dict[str, Any] = {}
         self.requests = self.bytes_received = 0
         self._share, self._time_share, self._upload_seconds = 1.0, 1.0, 0.0
@@ -62,7 +62,7 @@ class Client:
         def arguments() -> tuple[Any, ...]:
             limits = {"share": self._share, "stretch": max(1, int(STRETCH[self.facts["gradients"]] * self._time_share))}
             limited = {**setup, **limits, "others": [{**other, **limits} for other in setup["others"]]}
-            return self.spec, self.facts["weights"], limited, call, state, self._seconds
+            return self.layout, self.facts["weights"], limited, call, state, self._seconds
 
         while True:
             reply = self.ask(serve, arguments)

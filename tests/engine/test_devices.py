@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import circuit_plugin as cp
-from circuit_plugin.engine import matmul
+from circuit_plugin.engine import projections
 from circuit_plugin.methods.catalogue import METHODS
 
 import planted
@@ -67,9 +67,9 @@ def test_sixteen_bit_logits_are_not_rounded_to_a_large_offset():
 
 
 def test_the_widened_product_has_the_plain_ones_value_and_gradient(monkeypatch):
-    monkeypatch.setattr(matmul, "WIDENED_ROWS", 4)
+    monkeypatch.setattr(projections, "WIDENED_ROWS", 4)
     generator = torch.Generator().manual_seed(0)
     x, weight = torch.randn(3, 5, generator=generator, requires_grad=True), torch.randn(10, 5, generator=generator)
-    found = [matmul.Widened.apply(x, weight.bfloat16()), x @ weight.bfloat16().float().T]
+    found = [projections.Widened.apply(x, weight.bfloat16()), x @ weight.bfloat16().float().T]
     torch.testing.assert_close(*found)
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in found))

@@ -5,7 +5,6 @@ import pytest
 from scipy.stats import spearmanr
 
 import circuit_plugin as cp
-from circuit_plugin.methods.catalogue import METHODS, SIZED, method_options
 from circuit_plugin.methods.resample import repeat
 
 import planted
@@ -62,7 +61,3 @@ def test_a_method_is_not_repeated_under_another_metric():
     with pytest.raises(cp.InputError, match="was given the metric answers_logit"):
         repeat(model, task, ranking, 1)
     assert repeat(model, replace(task, metric=answers_logit), ranking, 1)[0].provenance["metric"] == "answers_logit"
-
-
-def test_the_methods_that_aim_at_a_size_are_listed():
-    assert {method for method in METHODS if "edges" in method_options(method)} == set(SIZED)

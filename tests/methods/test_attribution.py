@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 import circuit_plugin as cp
 from circuit_plugin import InputError
-from circuit_plugin.engine import matmul
+from circuit_plugin.engine import cpu
 
 import slow
 import tiny
@@ -63,7 +63,7 @@ def test_a_long_shared_prefix_changes_nothing():
 def test_the_onednn_path_equals_the_plain_one(monkeypatch):
     model, task = tiny.model(), tiny.task(41)
     fast = cp.discover(model, task, "eap-ig").scores
-    monkeypatch.setattr(matmul, "suits_onednn", lambda *_: False)
+    monkeypatch.setattr(cpu, "suits_onednn", lambda *_: False)
     assert_allclose(fast, cp.discover(model, task, "eap-ig").scores, atol=1e-5)
 
 

@@ -164,7 +164,7 @@ def with_wrapped_blocks():
         (lambda: tiny.build("olmoe", SMALL | EXPERTS), "norm across heads"),
         (in_eight_bits, r"it is quantised \(in model.layers.0.self_attn.q_proj\)"),
         (with_wrapped_blocks, "model.layers.1 is wrapped by torch.compile"),
-        (lambda: tiny.build("olmo2", SMALL), "none stands before them"),
+        (lambda: tiny.build("olmo2", SMALL), "norm across heads"),
         (lambda: tiny.build("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}), "inside their own modules"),
         (lambda: tiny.module("opt", do_layer_norm_before=False), "normalises the residual stream itself"),
         (lambda: tiny.build("mamba", {"hidden_size": 16, "num_hidden_layers": 1}), "no (attention )?heads"),

@@ -1,28 +1,40 @@
-"""A block whose weights cannot be read, driven only by calling its modules.
+"""A layer whose weights cannot be read, driven only by calling its modules.
 
 In NDIF's sandbox our code holds a weightless copy of the model: a call crosses to the real module, but a weight that
-is read is empty memory, with no error. Probing the weights out would copy much of the model for each request.
+is read is empty memory, with no error. Reading the weights by calls would copy much of the model for each request.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, override
+from typing import TYPE_CHECKING, Any, override
 
+import torch
 from torch import Tensor
 
 from .layer import Layer
-from .probes import magnifier
+from .norm import PLAIN
+from .projections import magnifier
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
+    from .norm import Rules
 
-class CalledLayer(Layer):
+
+def passes_gradients(module: Any, like: Tensor) -> bool:
+    """False in the sandbox, where each call of a module crosses to another process and cuts the graph."""
+    with torch.enable_grad():
+        x = like.detach().clone().requires_grad_()
+        total = module(x).sum()
+        return total.requires_grad and torch.autograd.grad(total, x, allow_unused=True)[0] is not None
+
+
+class SandboxedLayer(Layer):
     """All its methods run inside a trace. Those that only attribution needs have no meaning here."""
 
     @override
     def _read_projections(self, like: Tensor) -> list[int]:
-        return [projection(like[:1, :1]).shape[-1] for projection in self.projections]
+        return [projection(like[:1, :1]).shape[-1] for projection in self.attention.modules]
 
     @override
     def _arrange(self, like: Tensor) -> None:
@@ -30,7 +42,7 @@ class CalledLayer(Layer):
 
     @override
     def _qkv(self, normed: Tensor) -> list[Tensor]:
-        return [self.local(projection(normed[None])[0]) for projection in self.projections]
+        return [self.local(projection(normed[None])[0]) for projection in self.attention.modules]
 
     @override
     def _out(self, heads: Tensor) -> Tensor:
@@ -38,10 +50,10 @@ class CalledLayer(Layer):
 
     @override
     def project_each(
-        self, x: Float[Tensor, "unit token d_model"], units: list[int]
-    ) -> Float[Tensor, "token unit d_head"]:
+        self, x: Float[Tensor, "qkv token d_model"], numbers: list[int], rules: Rules = PLAIN
+    ) -> Float[Tensor, "token qkv d_head"]:
         every = self.project(x.flatten(0, 1)).unflatten(0, x.shape[:2])
-        return every[range(len(units)), :, units].transpose(0, 1)
+        return every[range(len(numbers)), :, numbers].transpose(0, 1)
 
     @override
     def sending(self, delta: Float[Tensor, "head token d_head"], heads: list[int]) -> tuple[Tensor, None]:

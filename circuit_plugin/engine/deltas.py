@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .cpu import mix
+
 if TYPE_CHECKING:
     from jaxtyping import Float
 
@@ -19,13 +21,13 @@ if TYPE_CHECKING:
     from .network import Network
 
 
-class Stream:
+class Deltas:
     """The buffers belong to `net`: finish one run's backward pass before starting the next run."""
 
     def __init__(self, net: Network, batch: Batch, mask: Float[Tensor, "span sender receiver"]) -> None:
         self.batch, self.mask = batch, mask
         shape = mask.shape[1], batch.n_live, net.d_model
-        self.deltas = net.buffer("deltas", *shape)
+        self.values = net.buffer("deltas", *shape)
         self.gradients = net.buffer("gradients", *shape).zero_() if mask.requires_grad else None
         self.count = 0
         self.link = mask.new_zeros(())
@@ -34,7 +36,7 @@ class Stream:
         """Add the next senders. `weight` takes heads to the residual stream."""
         part = slice(self.count, self.count + len(delta))
         gradients = None if self.gradients is None else self.gradients[part]
-        self.link = _Send.apply(self.link, delta, weight, self.deltas[part], gradients)
+        self.link = _Send.apply(self.link, delta, weight, self.values[part], gradients)
         self.count = part.stop
 
     def read(self, receivers: list[int], rows: int, senders: int) -> Float[Tensor, "receiver row d_model"]:
@@ -42,7 +44,7 @@ class Stream:
         runs = self.batch.segments(rows) if len(self.mask) > 1 else [(0, 0, rows)]
         weights = self.mask[:, :senders, receivers]
         gradients = None if self.gradients is None else self.gradients[:senders]
-        return _Read.apply(self.link, weights, self.deltas[:senders], gradients, runs)
+        return _Read.apply(self.link, weights, self.values[:senders], gradients, runs)
 
 
 class _Send(torch.autograd.Function):
@@ -71,7 +73,7 @@ class _Read(torch.autograd.Function):
         ctx: Any, link: Tensor, weights: Tensor, deltas: Tensor, gradients: Tensor | None, runs: list[Any]
     ) -> Tensor:
         ctx.parts = weights, deltas, gradients, runs
-        sums = [_mix(weights[span].T, deltas[:, start:stop].flatten(1)) for span, start, stop in runs]
+        sums = [mix(weights[span].T, deltas[:, start:stop].flatten(1)) for span, start, stop in runs]
         return (sums[0] if len(sums) == 1 else torch.cat(sums, 1)).unflatten(1, (-1, deltas.shape[-1]))
 
     @staticmethod
@@ -83,14 +85,3 @@ class _Read(torch.autograd.Function):
             at_weights[span] += deltas[:, start:stop].flatten(1) @ gradient.T
             gradients[:, start:stop].flatten(1).addmm_(weights[span], gradient)
         return weights.new_zeros(()), at_weights, None, None, None
-
-
-def _mix(weights: Float[Tensor, "receiver sender"], deltas: Float[Tensor, "sender flat"]) -> Tensor:
-    """`weights @ deltas`. On a CPU, a few long rows are quicker to add one by one."""
-    # Not through oneDNN: it compiles and keeps a kernel for each shape, and these shapes keep changing.
-    if deltas.device.type != "cpu" or deltas.shape[1] < 2**14 or weights.count_nonzero() > 2 * len(deltas):
-        return weights @ deltas
-    sums = deltas.new_zeros(len(weights), deltas.shape[1])
-    for (receiver, sender), weight in zip(weights.nonzero().tolist(), weights[weights != 0].tolist(), strict=True):
-        sums[receiver].add_(deltas[sender], alpha=weight)
-    return sums

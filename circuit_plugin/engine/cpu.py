@@ -1,19 +1,83 @@
-"""Matrix products through oneDNN, which is two to three times torch's default on some CPUs.
+"""All that is particular to a CPU. Each function here also serves any other device, in the plain way.
 
-`torch.nn.functional.linear` defines the result, and serves every other device and type.
+Matrix products go through oneDNN, which is two to three times torch's default on some CPUs.
+`torch.nn.functional.linear` defines their result.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import psutil
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .torch_internals import onednn_layout, onednn_linear
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from jaxtyping import Float
+
 MAX_PACKED_BYTES = 2**30
 """The weights of a model up to this size are copied into oneDNN's own layout, which is faster still."""
-WIDENED_ROWS = 4096
+BATCH_BYTES = 0.6e9
+"""Larger batches are no faster."""
+LEAST_BATCH_TOKENS = 256
+"""With fewer tokens a batch, reading a large model's weights takes longer than computing with them."""
+CHUNK_BYTES = 10 * 2**20
+"""What stays in cache."""
+SHORT_PROMPT = 128
+"""Up to this many tokens, the fused attention kernel is slower in bfloat16 than the plain one."""
+
+
+def memory_available(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    free, total = torch.accelerator.get_memory_info(device)
+    # A server holds each model to a share of its card.
+    share = torch.cuda.get_per_process_memory_fraction(device) if device.type == "cuda" else 1.0
+    return max(1, min(free, int(share * total) - torch.accelerator.memory_allocated(device)))
+
+
+def default_budget(device: torch.device, token_bytes: int) -> float:
+    """The bytes that a batch may work in."""
+    half = 0.5 * memory_available(device)
+    return min(half, max(BATCH_BYTES, LEAST_BATCH_TOKENS * token_bytes)) if device.type == "cpu" else half
+
+
+def rows_at_once(device: torch.device, rows: int, row_bytes: int) -> int:
+    """How many of these rows to contract together."""
+    return max(16, CHUNK_BYTES // row_bytes) if device.type == "cpu" else rows
+
+
+def packs_weights(device: torch.device, weight_bytes: int) -> bool:
+    return device.type == "cpu" and weight_bytes <= MAX_PACKED_BYTES
+
+
+def empty_bytes(size: int, device: torch.device) -> Tensor:
+    if device.type == "cpu":  # numpy asks the system for huge pages, and torch does not.
+        return torch.from_numpy(np.empty(size, np.uint8))
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def attention_kernel(in_cpu_bfloat16: bool, tokens: int) -> AbstractContextManager[Any]:
+    plain, attention = in_cpu_bfloat16 and tokens <= SHORT_PROMPT, torch.nn.attention
+    return attention.sdpa_kernel(attention.SDPBackend.MATH) if plain else nullcontext()
+
+
+def mix(weights: Float[Tensor, "receiver sender"], deltas: Float[Tensor, "sender flat"]) -> Tensor:
+    """`weights @ deltas`. A few long rows are quicker to add one by one."""
+    # Not through oneDNN: it compiles and keeps a kernel for each shape, and these shapes keep changing.
+    if deltas.device.type != "cpu" or deltas.shape[1] < 2**14 or weights.count_nonzero() > 2 * len(deltas):
+        return weights @ deltas
+    sums = deltas.new_zeros(len(weights), deltas.shape[1])
+    for (receiver, sender), weight in zip(weights.nonzero().tolist(), weights[weights != 0].tolist(), strict=True):
+        sums[receiver].add_(deltas[sender], alpha=weight)
+    return sums
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -40,7 +104,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):
         # For other strides oneDNN has only a kernel that is 1,000 times slower.
         weight = weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return onednn_linear(x, weight, bias)
 
 
 def batched(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
@@ -54,7 +118,7 @@ def batched(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     return flat.view(count, rows, -1) if out is None else out.copy_(flat.view_as(out))
 
 
-class Frozen(TorchFunctionMode):
+class FrozenProducts(TorchFunctionMode):
     """Products with a model's frozen weights. In a `with` block, those of its own modules come here too.
 
     `packed` holds copies by parameter name. Its owner may keep it for as long as the weights are unchanged.
@@ -77,7 +141,7 @@ class Frozen(TorchFunctionMode):
         if key[0] is None:
             return weight
         if key not in self.packed:
-            self.packed[key] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+            self.packed[key] = onednn_layout(weight, LEAST_BATCH_TOKENS)
         return self.packed[key]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -91,27 +155,13 @@ class Frozen(TorchFunctionMode):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, frozen: Frozen) -> Tensor:
-        ctx.weight, ctx.frozen = weight, frozen
-        return linear(x, frozen.pack(weight), bias)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, products: FrozenProducts) -> Tensor:
+        ctx.weight, ctx.products = weight, products
+        return linear(x, products.pack(weight), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return linear(gradient, ctx.frozen.pack(ctx.weight.T)), None, None, None
-
-
-class Widened(torch.autograd.Function):
-    """`x @ weight.T` in the type of `x`, for a frozen weight of a narrower type, which is never widened whole."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.parts = weight.split(WIDENED_ROWS)
-        return torch.cat([linear(x, part.to(x.dtype)) for part in ctx.parts], -1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, None]:
-        pairs = zip(gradient.split(WIDENED_ROWS, -1), ctx.parts, strict=True)
-        return sum(linear(some.contiguous(), part.to(some.dtype).T) for some, part in pairs), None
+        return linear(gradient, ctx.products.pack(ctx.weight.T)), None, None, None
 
 
 def _ordinary(weight: Tensor) -> bool:
