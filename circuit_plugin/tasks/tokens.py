@@ -1,7 +1,8 @@
-"""Tokenising answers in the context of their prompts."""
+"""Text as tokens, and tokens as text."""
 
 from __future__ import annotations
 
+import codecs
 import re
 from typing import Any
 
@@ -9,6 +10,12 @@ from typing import Any
 # punctuation, or a symbol that itself stands after a space, as in "3 + 4 =".
 _BEFORE_SPACE = re.compile(r"""([^\W\u0e00-\u0eff\u2e80-\u9fff]|[.,:;!?)\]%]|\S["'”’]| [=+*/<>→-]+)\Z""")
 _NEW_WORD = re.compile(r"""[-−+$€£¥#@"“(\[]?\w""")
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as the letters from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
@@ -40,7 +47,38 @@ def continuation(tokenizer: Any, prompt: str, answer: str) -> list[int]:
 
 
 def show(tokenizer: Any, ids: list[int]) -> list[str]:
-    """Each token's text, with the leading space that some tokenizers drop from a lone token."""
+    r"""Each token's text. Bytes that are only part of a character are escaped, as in \xe4."""
+    return [piece.decode(errors="backslashreplace") for piece in _token_bytes(tokenizer, ids)]
+
+
+def joined(tokenizer: Any, ids: list[int]) -> list[tuple[str, int, int]]:
+    """As `show`, with the tokens that share a character put together: (text, first token, end token)."""
+    groups: list[tuple[bytes, int, int]] = []
+    for index, piece in enumerate(_token_bytes(tokenizer, ids)):
+        if groups and b"\x80" <= piece[:1] < b"\xc0" and _ends_inside_a_character(groups[-1][0]):
+            groups[-1] = (groups[-1][0] + piece, groups[-1][1], index + 1)
+        else:
+            groups.append((piece, index, index + 1))
+    return [(piece.decode(errors="backslashreplace"), first, end) for piece, first, end in groups]
+
+
+def _ends_inside_a_character(piece: bytes) -> bool:
+    return codecs.utf_8_decode(piece, "ignore", False)[1] < len(piece)
+
+
+def _token_bytes(tokenizer: Any, ids: list[int]) -> list[bytes]:
+    """Each token in UTF-8, with the leading space that some tokenizers drop from a lone token."""
     anchor = encode_text(tokenizer, "a")
     start = len(tokenizer.decode(anchor))
-    return [tokenizer.decode([*anchor, token], clean_up_tokenization_spaces=False)[start:] for token in ids]
+
+    def of(token: int) -> bytes:
+        text = tokenizer.decode([*anchor, token], clean_up_tokenization_spaces=False)[start:]
+        if text and "\ufffd" not in text:
+            return text.encode()
+        # Decoding has lost the bytes. A vocabulary spells them as <0xE4>, or with one letter for each.
+        spelt = tokenizer.convert_ids_to_tokens(int(token)) or ""
+        if re.fullmatch("<0x[0-9A-F]{2}>", spelt):
+            return bytes.fromhex(spelt[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, spelt)) if text and set(spelt) <= _BYTE_OF.keys() else text.encode()
+
+    return [of(token) for token in ids]
