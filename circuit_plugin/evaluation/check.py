@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..engine.batch import Batch
 from ..engine.batching import memory_available
-from ..errors import InputError, choose
+from ..errors import InputError, choose, whole_number
 from ..models.architecture import candidates
 from ..models.loading import has_weights, load_config, load_tokenizer, placement, weight_bytes, weightless
 from ..plugin.budget import token_bytes
@@ -21,8 +21,8 @@ from ..plugin.experiment import Experiment, check_inputs
 from ..plugin.loading import load
 from ..tasks.encoding import Encoded, Example, encode
 from ..tasks.metrics import Metric, Target, find_metric
-from ..tasks.task import Task
-from ..tasks.tokens import show
+from ..tasks.task import WAYS_TO_SPLIT, Task
+from ..tasks.tokens import joined, show
 from .result import has_behaviour, mean_interval
 
 if TYPE_CHECKING:
@@ -42,12 +42,17 @@ class Behaviour:
     pairs: int
     clean: float
     ablated: float
-    gap_interval: tuple[float, float]
-    """The 95% interval of clean less ablated."""
+    gap_interval: tuple[float, float] | None
+    """The 95% interval of clean less ablated. None where the pairs do not vary, as with only one."""
     clean_accuracy: float | None
     """The share of pairs whose best answer beats every wrong answer or, with none, is the top token."""
     ablated_accuracy: float | None
-    present: bool
+    has_wrong_answers: bool
+    clean_top_token_accuracy: float | None
+    """The share of pairs on which the model's likeliest token is an answer, at every answer position."""
+    ablated_top_token_accuracy: float | None
+    present: bool | None
+    """None where there are too few different pairs to tell."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,8 @@ class Check:
     behaviour: Behaviour | None
     """None where the weights were not loaded."""
     cost: Cost
+    split_problem: str | None
+    """Why the task cannot be split into training and test pairs, if it cannot."""
 
 
 def check(
@@ -74,12 +81,15 @@ def check(
     ablation: str | None = None,
     granularity: str = "qkv",
     positions: str | None = None,
+    split_by: str | None = None,
+    seed: int = 0,
     **load_options: Any,
 ) -> Check:
     """Show how the task is tokenised, which rows are unusable, whether the behaviour is there, and the cost.
 
     `model` is a loaded model, or a name to load with `load_options`. A model that has no weights or is too
     large for this machine, or any with `weights=False`, is judged from its config and tokenizer.
+    `split_by` and `seed` are those of the split that will follow.
     """
     by_name = isinstance(model, str | os.PathLike)
     check_inputs(None if by_name else model, task)
@@ -87,6 +97,9 @@ def check(
     for option in load_options:
         choose("option", option, [*(check.__kwdefaults__ or ()), *loading])
     task = replace(task, metric=metric or task.metric, ablation=ablation or task.ablation)
+    if split_by is not None:
+        choose("way to split", split_by, WAYS_TO_SPLIT)
+    whole_number("seed", seed, least=0)
     notes: list[str] = []
     if by_name:
         name, revision = os.fspath(model), load_options.get("revision")
@@ -128,7 +141,19 @@ def check(
         [_sample(example, tokenizer, encoded.spans) for example in encoded.examples[:SHOWN_PAIRS]],
         _behaviour(Experiment(model, replace(task, skip_unusable=True))) if measured else None,
         estimate(module, graph, lengths, ablation == "corrupted", device, itemsize),
+        _split_problem(task, encoded, split_by, seed),
     )
+
+
+def _split_problem(task: Task, encoded: Encoded, by: str | None, seed: int) -> str | None:
+    try:
+        parts = task.split(seed=seed, by=by)
+    except InputError as error:
+        return str(error)
+    usable = set(encoded.pairs)
+    if usable and any(usable.isdisjoint(part) for part in parts):
+        return f"One half of {task.name} has no usable pair. Correct the unusable rows, or add pairs."
+    return None
 
 
 def _tokenizer(name: str, revision: str | None, options: dict[str, Any], notes: list[str]) -> Any:
@@ -149,6 +174,8 @@ def _sample(example: Example, tokenizer: Any, spans: tuple[str, ...]) -> dict[st
         "row": example["row"],
         "clean": show(tokenizer, example["clean"]),
         "corrupted": example["corrupted"] and show(tokenizer, example["corrupted"]),
+        "characters": {side: example[side] and joined(tokenizer, example[side]) for side in ("clean", "corrupted")},  # type: ignore[literal-required]
+        "answer_text": "".join(text for text, _, _ in joined(tokenizer, [x[0] for x in example["answers"] if x])),
         "answers": [show(tokenizer, tokens) for tokens in example["answers"]],
         "wrong_answers": [show(tokenizer, tokens) for tokens in example["wrong_answers"]],
         "spans": [spans[span] for span in example["spans"]] if spans else None,
@@ -161,15 +188,20 @@ def mistakes(logits: Tensor, target: Target) -> Tensor:
     return (right <= rival).to(logits.dtype)
 
 
+def top_token_mistakes(logits: Tensor, target: Target) -> Tensor:
+    right, rival = (logits.masked_fill(mask, -torch.inf).amax(-1) for mask in (~target.answer, target.answer))
+    return (right <= rival).to(logits.dtype)
+
+
 def _score(bench: Bench, state: State) -> Iterator[None]:
-    """Work that fills a table of each pair's metric, clean and ablated, and then of its mistakes."""
+    """Work that fills a table of each pair's metric, clean and ablated, and then of both kinds of mistake."""
     net = bench.net
-    state.setdefault("table", np.zeros((4, len(bench.examples))))
+    state.setdefault("table", np.zeros((6, len(bench.examples))))
 
     def work(batch: Batch) -> Tensor:
         ablated = bench.ablated(batch)
         runs = [net.logits(x) for x in (bench.clean_residual(batch, ablated), ablated.inputs[-1])]
-        metrics = bench.metric, Metric(mistakes)
+        metrics = bench.metric, Metric(mistakes), Metric(top_token_mistakes)
         values = torch.stack([batch.score(metric, logits, runs[0]) for metric in metrics for logits in runs])
         bench.refuse_non_finite(batch, values.isfinite().all(0))
         return values
@@ -186,7 +218,22 @@ def _behaviour(whole: Experiment) -> Behaviour:
         clean, ablated, *wrong = experiment.run("Checking", _score, {}, per_token=per_token)["table"]
     answered = all(example["answers"][0] for example in experiment.examples)
     accuracy = [float(np.mean(count == 0)) if answered else None for count in wrong]
-    name = experiment.metric.name
-    present = has_behaviour(name, clean, ablated)
-    means = float(clean.mean()), float(ablated.mean())
-    return Behaviour(name, len(clean), *means, mean_interval(clean - ablated), accuracy[0], accuracy[1], present)
+    # A repeated row is no new evidence.
+    distinct = list({repr({**each, "row": 0}): index for index, each in enumerate(experiment.examples)}.values())
+    name, gaps, interval = experiment.metric.name, clean - ablated, None
+    if np.ptp(gaps[distinct]) > 0:
+        low, high = mean_interval(gaps[distinct] - gaps[distinct].mean() + gaps.mean())
+        interval = (low, high)
+    return Behaviour(
+        metric_name=name,
+        pairs=len(clean),
+        clean=float(clean.mean()),
+        ablated=float(ablated.mean()),
+        gap_interval=interval,
+        clean_accuracy=accuracy[0],
+        ablated_accuracy=accuracy[1],
+        has_wrong_answers=any(example["wrong_answers"][0] for example in experiment.examples),
+        clean_top_token_accuracy=accuracy[2],
+        ablated_top_token_accuracy=accuracy[3],
+        present=has_behaviour(name, clean[distinct], ablated[distinct]) if len(distinct) > 1 else None,
+    )

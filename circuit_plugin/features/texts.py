@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import random
+import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 TEXT_COLUMNS = ("text", "hard_text", "sentence", "content", "clean", "prompt")
 ROLES = {"text": TEXT_COLUMNS, "label": ("label", "class", "target"), "spurious": ("spurious", "spurious_label")}
 MAX_TOKENS = 1024
+NO_LABEL = ("", "n/a", "#n/a", "n.a", "na", "<na>", "nan", "null", "?", "--", "–", "—")
+"""How people, spreadsheets and data frames write a missing value. "None" is too often a class."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,9 +47,10 @@ class LabelledTexts:
 
     def split(self, test: float = 0.5, seed: int = 0) -> tuple[LabelledTexts, LabelledTexts]:
         """Training and test texts. Copies of a text stay together."""
-        distinct = sorted(set(self.texts))
+        texts = [unicodedata.normalize("NFC", text) for text in self.texts]
+        distinct = sorted(set(texts))
         held = set(random.Random(seed).sample(distinct, round(test * len(distinct))))
-        return tuple(self.take(i for i, x in enumerate(self.texts) if (x in held) == side) for side in (False, True))  # type: ignore[return-value]
+        return tuple(self.take(i for i, x in enumerate(texts) if (x in held) == side) for side in (False, True))  # type: ignore[return-value]
 
     def balanced(self, seed: int = 0) -> LabelledTexts:
         """Equally many texts of every pair of a label and a spurious label."""
@@ -53,8 +58,9 @@ class LabelledTexts:
 
     def ambiguous(self, pairs: Mapping[Any, Any], seed: int = 0) -> LabelledTexts:
         """Equally many texts of only these pairs, such as {"nurse": "female", "professor": "male"}."""
-        self._spurious()
-        return self._equal([(str(label), str(other)) for label, other in pairs.items()], seed)
+        labels, others = ({_label_key(each): each for each in set(part)} for part in (self.labels, self._spurious()))
+        named = [(as_text(label), as_text(other)) for label, other in pairs.items()]
+        return self._equal([(labels.get(_label_key(a), a), others.get(_label_key(b), b)) for a, b in named], seed)
 
     def spelt_as(self, *others: LabelledTexts) -> LabelledTexts:
         """With each label spelt as it is in the first of `others` to use it."""
@@ -130,6 +136,8 @@ def load_labelled(source: Any, columns: Mapping[str, str] | None = None) -> Labe
             raise InputError(f"No column is called {names[role][0]!r}. Name it with columns={{{role!r}: NAME}}.")
         if blank := [row for (row, _), value in zip(records, values or (), strict=False) if value is None]:
             raise InputError(f"Row {listing(blank)} has no {role}. Fill it in, or remove the row.")
+        if values and role != "text":
+            _refuse_missing(role, [row for row, _ in records], values)  # type: ignore[arg-type]
     texts, labels, spurious = (values and tuple(values) for values in found.values())
     return LabelledTexts(texts, _one_spelling(labels), spurious and _one_spelling(spurious))  # type: ignore[arg-type]
 
@@ -177,9 +185,21 @@ def _column(records: Records, role: str, names: tuple[str, ...]) -> list[str | N
     return None if name is None else [None if row.get(name) is None else as_text(row[name]) for row in rows]
 
 
+def _refuse_missing(role: str, rows: list[int], labels: list[str]) -> None:
+    """A word for "no value" would otherwise be a class of its own, and perhaps the worst group."""
+    missing = NO_LABEL if "+" in labels else (*NO_LABEL, "-")
+    if found := [(row, label) for row, label in zip(rows, labels, strict=True) if _label_key(label) in missing]:
+        raise InputError(
+            f"Row {listing(row for row, _ in found)} has no {role}, only {found[0][1]!r}. Fill it in, or remove "
+            "the row. If that is a class, give it another name."
+        )
+
+
 def _label_key(label: str) -> str:
-    """One class may be typed as "Nurse", "nurse " and "nurse."."""
-    return label.strip().rstrip(". ").casefold()
+    """One class may be typed as "Nurse", "nurse " and "nurse.", as 1 and 1.0, or in any Unicode form."""
+    visible = re.sub("[\xad\u200b\u200e\u200f\u2060\ufeff]", "", label)
+    key = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", visible).casefold())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(key.split()).rstrip(". "))
 
 
 def _one_spelling(labels: tuple[str, ...]) -> tuple[str, ...]:

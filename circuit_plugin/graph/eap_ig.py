@@ -6,11 +6,12 @@ Their names are ours, but under grouped-query attention each query head has its 
 from __future__ import annotations
 
 from dataclasses import replace
+from math import isnan
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, choose
 from .circuit import Circuit
 from .graph import Graph
 from .ranking import Ranking
@@ -19,12 +20,16 @@ from .storage import header
 OURS = "circuit_plugin"
 """Their reader ignores this key."""
 MAX_EDGES = 50_000_000
+MEMBERSHIP = "membership of the circuit"
+"""What a file without any scores is ranked by."""
 
 
 def from_graph_json(stored: dict[str, Any], model: Graph | None = None) -> Ranking:
     """The scores, ranked by size, with the file's own edges as the ranking's circuit.
 
-    `model` is the graph of the model that they are for. The file does not say whether that has grouped queries.
+    A file that scores only nodes ranks each edge by the weaker of its ends, so that the best edges are those among
+    the best nodes. `model` is the graph of the model that they are for. The file does not say whether that has
+    grouped queries.
     """
     config, own = stored["cfg"], stored.get(OURS)
     layers, heads = int(config["n_layers"]), int(config["n_heads"])
@@ -34,24 +39,61 @@ def from_graph_json(stored: dict[str, Any], model: Graph | None = None) -> Ranki
     graph = model or (Graph(**{**own["graph"], "spans": ()}) if own else theirs)
     if _ungrouped(graph) != theirs:
         raise InputError(f"It is for {theirs}, and the model has {graph}.")
-    if any(node.get("neurons") is not None for node in stored["nodes"].values()):
+    nodes = {name: x if isinstance(x, dict) else {"in_graph": x} for name, x in stored["nodes"].items()}
+    if any(node.get(key) is not None for node in nodes.values() for key in ("neurons", "neurons_scores")):
         raise InputError("It is a circuit of neurons, which has no edges of its own. Give one of whole nodes.")
+    for name in nodes.keys() - set(theirs.nodes):
+        choose("node", name, theirs.nodes)
     listed, edges = theirs.indices(stored["edges"]), stored["edges"].values()
-    scores, kept = np.zeros(len(theirs)), np.zeros(len(theirs))
-    scores[listed], kept[listed] = [edge["score"] for edge in edges], [edge["in_graph"] is True for edge in edges]
-    if not np.isfinite(scores).all():
+    scores, kept = np.zeros(len(theirs)), np.zeros(len(theirs), dtype=bool)
+    scores[listed], kept[listed] = [edge["score"] for edge in edges], [edge["in_graph"] == 1 for edge in edges]
+    # Their library writes NaN for a node that it has not scored.
+    node_scores = {name: x for name, node in nodes.items() if (x := node.get("score")) is not None and not isnan(x)}
+    if not np.isfinite([*scores, *node_scores.values()]).all():
         raise InputError("Some of its scores are not numbers.")
+    members = np.array([nodes.get(name, {}).get("in_graph") == 1 for name in theirs.senders])
+    among_members = _ends(theirs, members, True).min(0)
+    if not (own or kept.any()) and members[1:].any():
+        kept = among_members
+
     target = _targets(graph)
     copies, counts = np.bincount(target), np.bincount(target, kept)
-    # Our own files repeat a shared input's score. Theirs divide it among the query heads.
-    ranking = Ranking.by_magnitude(graph, np.bincount(target, scores) / (copies if own else 1))
+    if own or scores.any():
+        # Our own files repeat a shared input's score. Theirs divide it among the query heads.
+        ranking = Ranking.by_magnitude(graph, np.bincount(target, scores) / (copies if own else 1))
+    elif any(node_scores.values()):
+        ranking = _ranked_by_nodes(graph, node_scores)
+    elif kept.any():
+        order = np.argsort(counts == 0, kind="stable")
+        ranking = Ranking(graph, np.zeros(len(graph)), order, {"ranked_by": MEMBERSHIP})
+    else:
+        raise InputError("It has no scores, and no edge or node is in its circuit. Save it after attribution.")
     known = own["provenance"] if own else {"imported": "EAP-IG graph", "sign": "not stated in the file"}
-    node_scores = {name: node["score"] for name, node in stored["nodes"].items() if node.get("score") is not None}
     ranking = replace(ranking, node_scores=node_scores or None).with_provenance({**known, "eap_ig_cfg": config})
-    if ((counts > 0) & (counts < copies)).any():
+    if not (own or kept.any()):
+        return ranking.with_provenance({"scores_only": True})
+    # Among whole nodes, a head that is left out sends nothing, and so it may as well get a shared input.
+    if ((counts > 0) & (counts < copies)).any() and not np.array_equal(kept, among_members):
         return ranking  # It keeps a shared input for only some of its heads, which this graph cannot do.
     chosen = ranking.order[counts[ranking.order] > 0]
     return replace(ranking, circuit=Circuit(graph, chosen, ranking.scores[chosen], ranking.provenance))
+
+
+def _ranked_by_nodes(graph: Graph, node_scores: dict[str, float]) -> Ranking:
+    """As in their library, a node without a score is in every circuit."""
+    sizes = np.abs([node_scores.get(name, np.inf) for name in graph.senders])
+    ends = _ends(graph, sizes, np.inf)
+    scores = np.minimum(ends.min(0), sizes[np.isfinite(sizes)].max())
+    order = np.lexsort((-ends.max(0), -ends.min(0)))
+    return Ranking(graph, scores, order, {"ranked_by": "the lower absolute score of its two nodes"})
+
+
+def _ends(graph: Graph, values: np.ndarray, logits: float) -> np.ndarray:
+    """From a value for each sender, those of each edge's two ends. A shared input has its best head's."""
+    at_receivers = np.where(graph.computes, values, values.min()).max(axis=1)
+    at_receivers[-1] = logits
+    _, senders, receivers = graph.ends(np.arange(len(graph)))
+    return np.stack([values[senders], at_receivers[receivers]])
 
 
 def to_graph_json(circuit: Circuit, ranking: Ranking | None = None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import InputError
 from ..files import PathLike, as_path
 from .circuit import Circuit
-from .eap_ig import from_graph_json
+from .eap_ig import MEMBERSHIP, from_graph_json
 from .ranking import Ranking
 from .storage import reading
 
@@ -43,7 +43,10 @@ def load_edges(path: PathLike, model: Any = None) -> Ranking | Circuit:
 def as_circuit(edges: Ranking | Circuit, size: int | None = None) -> Circuit:
     """A ranking's own circuit or its best `size` edges; a circuit, or its first `size` edges."""
     if isinstance(edges, Ranking):
-        if size is None and "eap_ig_cfg" in edges.provenance and edges.circuit is None:
+        if size is not None and edges.provenance.get("ranked_by") == MEMBERSHIP:
+            raise InputError("The file has a circuit but no scores, so it has no other size. Leave out the edges.")
+        marks_edges = "eap_ig_cfg" in edges.provenance and "scores_only" not in edges.provenance
+        if size is None and marks_edges and edges.circuit is None:
             raise InputError(
                 "The file keeps a key or value for only some of the heads that share it. Give a number of edges."
             )

@@ -20,10 +20,12 @@ from ..engine.bench import as_arrays
 from ..errors import InputError, NotFiniteError, listing, whole_number
 from ..progress import progress
 from ..tasks.encoding import Encoded, encode_usable
+from ..tasks.held_out import prompt_marks
 from ..tasks.metrics import Metric, find_metric
 from ..tasks.task import Pair, Task
 from .budget import token_bytes
 from .resume import SavedStates
+from .spelling import refuse_unlikely_spelling
 
 if TYPE_CHECKING:
     from ..engine.bench import State, Work
@@ -169,6 +171,8 @@ class Experiment:
         `total` is the progress that it will report, by default one for each pair. `receive` is given what it yields;
         such work cannot be resumed from disk. `settings` are for `setup`.
         """
+        for each in (self, *others):
+            refuse_unlikely_spelling(each)
         setup = self.setup(**settings) | {"others": [other.setup() for other in others]}
         saved = None if receive else self.saved
         deciding = [[each[key] for key in DECIDING] for each in (setup, *setup["others"])]
@@ -218,7 +222,8 @@ class Experiment:
 
     def provenance(self) -> dict[str, Any]:
         """What a result records about the model, the data and the settings."""
-        task = self.task
+        task, bos = self.task, self.model.tokenizer.bos_token_id
+        has_bos = task.bos and all(example["clean"][0] == bos for example in self.encoded.examples)
         return {
             "model": self.identity,
             "task": {
@@ -228,12 +233,15 @@ class Experiment:
                 "notes": self.encoded.notes,
                 **task.origin,
                 "skipped_rows": self.encoded.skipped_rows(task),
+                "options": {name: getattr(task, name) for name in ("bos", "exact_answers", "skip_unusable")},
+                "prompts": prompt_marks(self.encoded.pairs),
             },
             "metric": self.metric.name,
             "sign": "a positive attribution " + ("raises" if self.metric.sign > 0 else "lowers") + " the metric",
             "ablation": self.ablation,
-            "bos": "one BOS first" if task.bos and self.model.tokenizer.bos_token_id is not None else "none added",
+            "bos": "one BOS first" if has_bos else "none added",
             "chat": task.chat,
+            **({"chat_date": self.encoded.chat_date} if self.encoded.chat_date else {}),
             "key_value_inputs": "one for each key-value head",
             "versions": {"circuit-plugin": __version__} | {name: version(name) for name in LIBRARIES},
         }

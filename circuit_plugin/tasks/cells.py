@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -11,6 +12,9 @@ from typing import Any
 
 from ..errors import InputError
 from .task import Messages
+
+_UNRENDERED = ("tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+"""Fields of a message that templates print, and that a pair does not hold."""
 
 
 def column_key(name: object) -> str:
@@ -38,11 +42,28 @@ def flatten(record: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def as_prompt(value: Any) -> str | Messages | None:
     if isinstance(value, str) and re.match(r"\s*\[\s*\{\s*.(role|content).\s*:", value):
         value = as_literal(value)
+        if isinstance(value, str) and value.rstrip().endswith("]"):
+            raise ValueError("the prompt looks like a list of messages, but is neither JSON nor Python")
     if isinstance(value, list | tuple):
         if not all(isinstance(part, Mapping) and {"role", "content"} <= set(part) for part in value):
             raise ValueError("a prompt must be text, or a list of messages with `role` and `content`")
-        return tuple((str(message["role"]), str(message["content"])) for message in value)
+        return tuple((str(message["role"]), _content(message)) for message in value)
     return None if value is None or not str(value).strip() else as_text(value)
+
+
+def _content(message: Mapping[str, Any]) -> str:
+    """A message's text, which may be given in parts."""
+    if unrendered := [name for name in _UNRENDERED if message.get(name) is not None and len(message[name])]:
+        raise ValueError(f"a message has `{unrendered[0]}`; apply the chat template yourself, and give its text")
+    content = message["content"]
+    content = content.tolist() if hasattr(content, "tolist") else content
+    texts = []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        text = part.get("text") if isinstance(part, Mapping) else part
+        if not isinstance(text, str | Real):
+            raise ValueError(f"a message holds {str(part)[:60]}, which is not text")
+        texts.append(as_text(text))
+    return "".join(texts)
 
 
 def as_text(value: Any) -> str:
@@ -53,21 +74,42 @@ def as_text(value: Any) -> str:
 def as_literal(value: Any) -> Any:
     """A list or dict that was written into a text cell; any other value as it is."""
     if isinstance(value, str) and re.fullmatch(r"\s*(\[.+\]|\{.+\})\s*", value, re.DOTALL):
-        try:
-            return ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError, MemoryError, RecursionError):
-            pass
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                pass
     return value
 
 
-def as_answers(value: Any, ids: bool) -> tuple[str | int, ...]:
-    value = as_literal(value)
-    if isinstance(value, str) and re.fullmatch(r"\s*\[.+,.+\]\s*", value):
-        raise ValueError(f"the answer {value!r} looks like a list; put quotes round each of its members")
+def as_answers(value: Any, ids: bool = False, listed: bool = False, typed: bool = True) -> tuple[str | int, ...]:
+    """`listed` is for a column that is named for lists, and `typed` for a source that can hold real ones."""
+    if isinstance(value, str):
+        value = as_literal(value) if ids else _text_or_list(value, listed, typed)
+    if ids and isinstance(value, str) and "[" in value:
+        raise ValueError(f"the answer {value!r} looks like a list, but not of token ids")
     members = [] if value is None else value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(member, str | Real) for member in members):
         raise ValueError(f"the answer {value!r} is neither text nor a list of texts")
     return tuple(dict.fromkeys(as_number(member, "token id") if ids else as_text(member) for member in members))
+
+
+def _text_or_list(text: str, listed: bool, typed: bool) -> Any:
+    """Brackets alone do not make a list: "[1]" is a citation, and '["key"]' may be code."""
+    members = as_literal(text)
+    if isinstance(members, list):
+        quoted = all(isinstance(member, str) for member in members)
+        if listed or (quoted and (not typed or all(member.startswith(" ") for member in members))):
+            return members
+    else:
+        quoted = False
+    several = re.fullmatch(r"\[.+,.+\]\s*", text)
+    if several and (quoted or listed or not typed):
+        raise ValueError(
+            f"the answer {text!r} looks like a list; for several answers, give a list with quotes round each "
+            f"member, and for this very text, give {json.dumps([text], ensure_ascii=False)}"
+        )
+    return text
 
 
 def as_number(value: Any, what: str) -> int:

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from ..errors import InputError, choose, listing
+from .chat import DATE, ChatTemplate, ChatTemplateError
 from .metrics import KL, METRICS, Metric, find_metric
+from .spacing import Ending, is_settled, needs_space
 from .task import Messages, Pair, Task
-from .tokens import continuation, encode_text, needs_space, show
+from .tokens import continuation, encode_text, show
 
 MAX_PROMPT_TOKENS = 4096
+DOUBTED_ROWS, DOUBTED_CHARACTERS = 8, 24
+"""How many rows of each kind are put to the model, and how much of an answer."""
+LEAST_DOUBTED_SHARE = 0.1
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
 
 
@@ -32,6 +38,18 @@ class Example(TypedDict):
     """For each token, the number of its span; 0 throughout where positions are not told apart."""
 
 
+class Doubt(NamedTuple):
+    """An answer as it is scored, and as it would be with its leading space added or taken away."""
+
+    row: int
+    ending: str
+    scored: str
+    other: str
+    prompt_ids: list[int]
+    scored_ids: list[int]
+    other_ids: list[int]
+
+
 @dataclass
 class Encoded:
     examples: list[Example] = field(default_factory=list)
@@ -41,10 +59,16 @@ class Encoded:
     """Rows, each with the reason."""
     spans: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+    doubts: list[list[Doubt]] = field(default_factory=list)
+    """Where the text leaves the space before an answer open: a few rows for each way in which prompts end."""
+    chat_date: str | None = None
+    """The date that the chat template was given, if it asked for today's."""
 
     def skipped_rows(self, task: Task) -> list[int]:
         """The rows that were left out, now or when `task` was made."""
-        return [*task.origin.get("skipped_rows", []), *(row for row, _ in self.unusable)]
+        earlier = task.origin.get("skipped_rows", [])
+        known = set(earlier)
+        return [*earlier, *(row for row, _ in self.unusable if row not in known)]
 
     def refuse_unusable(self, task: Task) -> None:
         if self.examples and (task.skip_unusable or not self.unusable):
@@ -81,8 +105,12 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
         try:
             result.examples.append(encoder.example(pair, result.spans))
             result.pairs.append(pair)
-        except _UnusableError as error:
+        except (_UnusableError, ChatTemplateError) as error:
             result.unusable.append((pair.row, str(error)))
+    result.doubts = encoder.doubts(len(result.examples))
+    if encoder.template.asked_for_date:
+        result.chat_date = f"{DATE:%Y-%m-%d}"
+        result.notes.append(f"the chat template asks for today's date, and is always given {result.chat_date}")
     if positions == "token":
         _number_positions(result, task)
     repeats = len(task) - len({(pair.clean, pair.corrupted, pair.answer, pair.wrong_answer) for pair in task})
@@ -106,8 +134,15 @@ def encode_usable(task: Task, tokenizer: Any, config: Any, positions: str | None
     return encoded
 
 
+def checked_task(task: Task, tokenizer: Any, config: Any, positions: str | None = None) -> Task:
+    """The fitted task, after every row has been checked. It keeps its unusable rows, and so splits as it did."""
+    task = task.fit(tokenizer)
+    skipped = encode_usable(task, tokenizer, config, positions).skipped_rows(task)
+    return replace(task, origin={**task.origin, "skipped_rows": skipped})
+
+
 def usable_task(task: Task, tokenizer: Any, config: Any, positions: str | None = None) -> Task:
-    """The task without its unusable rows, so that a split divides only pairs that count."""
+    """The fitted task without its unusable rows."""
     task = task.fit(tokenizer)
     encoded = encode_usable(task, tokenizer, config, positions)
     return replace(task, pairs=tuple(encoded.pairs), origin={**task.origin, "skipped_rows": encoded.skipped_rows(task)})
@@ -139,13 +174,21 @@ def _number_positions(result: Encoded, task: Task) -> None:
     result.spans = tuple(map(str, range(lengths[0] if lengths else 0)))
 
 
+def _spelt(answer: str, ending: Ending) -> str:
+    answer = answer.rstrip(" ") or answer
+    return " " + answer if needs_space(ending, answer) else answer
+
+
 class _Encoder:
     def __init__(self, task: Task, tokenizer: Any, config: Any, metric: Metric, paired: bool) -> None:
         self.task, self.tokenizer, self.metric, self.paired = task, tokenizer, metric, paired
         self.vocab_size = config.vocab_size
         self.limit = min(MAX_PROMPT_TOKENS, getattr(config, "max_position_embeddings", None) or MAX_PROMPT_TOKENS)
         self.bos = tokenizer.bos_token_id if task.bos else None
+        self.template = ChatTemplate(tokenizer)
+        self.special = set(tokenizer.added_tokens_decoder)
         self.shortened: set[int] = set()
+        self.unsettled: dict[tuple[str, bool], list[tuple[int, list[int], Ending, str]]] = defaultdict(list)
         self.continuation = cache(lambda ending, answer: continuation(tokenizer, ending, answer))
         self.text_of = cache(lambda token: show(tokenizer, [token])[0])
         self.answer_tokens = cache(self._answer_tokens)
@@ -173,10 +216,15 @@ class _Encoder:
             if not getattr(pair, role):
                 raise _UnusableError(f"it has no `{role}`")
         text = self._render(pair.clean)
+        ending = Ending.of(text)
+        exact = self.task.exact_answers or pair.continuation is not None
+        respelt = self._opening_a_turn(pair, text) if self._opens_turn(pair.clean) and not exact else pair
+        if respelt is not pair:
+            ending = ending._replace(spaced=self.template.reply_is_spaced(text))
         # A space that ends the prompt belongs to the answer's first token.
         trim = text.endswith(" ") and any(isinstance(a, str) or self.text_of(a)[:1] == " " for a in pair.answer)
-        lead, answers, wrong = self._answers(pair, text, trim)
-        prompt = self._tokens(text[:-1] if trim else text)
+        lead, answers, wrong = self._answers(respelt, ending, trim, exact)
+        prompt = self._tokens(text[:-1] if trim else text, pair.clean)
         forced = lead + [tokens[0] for tokens in answers[:-1]]
         clean = prompt + forced
         corrupted = self._corrupted(pair, text, prompt, forced, trim) if self.paired else None
@@ -188,6 +236,8 @@ class _Encoder:
         if span_names:
             spans = self._spans(pair, text[:-1] if trim else text, len(prompt), span_names)
             spans = spans[: len(clean) - len(answers)] + [len(span_names) - 1] * len(clean)
+        if not (exact or self.task.origin.get("built_in") or self.metric is KL):
+            self._note_if_unsettled(pair, respelt, prompt, ending)
         return {
             "row": pair.row,
             "clean": clean,
@@ -198,32 +248,78 @@ class _Encoder:
             "spans": spans[: len(clean)],
         }
 
-    def _render(self, prompt: str | Messages) -> str:
-        if isinstance(prompt, str) and not self.task.chat:
-            return prompt
-        if not self.tokenizer.chat_template:
-            raise InputError("The tokenizer has no chat template. Give the prompts as plain text.")
-        turns = (("user", prompt),) if isinstance(prompt, str) else prompt
-        begun = turns[-1][0] == "assistant"
-        messages = [{"role": role, "content": content} for role, content in turns]
-        return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
-        )
+    def doubts(self, rows: int) -> list[list[Doubt]]:
+        """For each kind of ending that a fair share of the `rows` have, a sample from all over the task."""
+        kinds = [each for each in self.unsettled.values() if len(each) >= LEAST_DOUBTED_SHARE * rows]
+        samples = [each[:: -(-len(each) // DOUBTED_ROWS)] for each in kinds]
+        found = [[doubt for case in sample if (doubt := self._doubt(*case))] for sample in samples]
+        return [doubts for doubts in found if doubts]
 
-    def _tokens(self, text: str) -> list[int]:
+    def _note_if_unsettled(self, typed: Pair, respelt: Pair, prompt: list[int], ending: Ending) -> None:
+        if not typed.answer:
+            return
+        member = typed.row % len(typed.answer)  # Of a set, one answer for each row.
+        answer = typed.answer[member]
+        if isinstance(answer, str) and not is_settled(ending, answer):
+            scored = _spelt(str(respelt.answer[member]), ending)
+            last = ending.text[-1]
+            kind = "letter" if last.isalpha() else "digit" if last.isdigit() else last
+            self.unsettled[kind, scored.startswith(" ")].append((typed.row, prompt, ending, scored))
+
+    def _doubt(self, row: int, prompt: list[int], ending: Ending, answer: str) -> Doubt | None:
+        scored = answer[:DOUBTED_CHARACTERS].rstrip(" ")
+        other = scored.lstrip(" ") if scored.startswith(" ") else " " + scored
+        scored_ids, other_ids = (self.continuation(ending.text, text) for text in (scored, other))
+        if scored_ids == other_ids or not other_ids or max(scored_ids + other_ids) >= self.vocab_size:
+            return None
+        if len(prompt) + max(len(scored_ids), len(other_ids)) - 1 > self.limit:
+            return None
+        return Doubt(row, ending.text, scored, other, prompt, scored_ids, other_ids)
+
+    def _is_chat(self, prompt: str | Messages) -> bool:
+        return self.task.chat or not isinstance(prompt, str)
+
+    def _opens_turn(self, prompt: str | Messages) -> bool:
+        return self.task.chat if isinstance(prompt, str) else prompt[-1][0] != "assistant"
+
+    def _opening_a_turn(self, pair: Pair, text: str) -> Pair:
+        """Without the leading spaces of a file made for base models: here the template decides."""
+        ids = [answer for answer in (*pair.answer, *pair.wrong_answer) if isinstance(answer, int)]
+        spaced = next((self.text_of(token) for token in ids if re.match(r" \S", self.text_of(token))), None)
+        if spaced and not (text.endswith(" ") or self.template.reply_is_spaced(text)):
+            raise _UnusableError(
+                f"an answer's id is that of {spaced!r}, but the assistant's turn starts without a space; "
+                "give the answers as text, or insist with exact_answers=True (--exact-answers)"
+            )
+
+        def bare(answers: tuple[str | int, ...]) -> tuple[str | int, ...]:
+            return tuple(a.lstrip(" ") or a if isinstance(a, str) else a for a in answers)
+
+        return replace(pair, answer=bare(pair.answer), wrong_answer=bare(pair.wrong_answer))
+
+    def _render(self, prompt: str | Messages) -> str:
+        if not isinstance(prompt, str):
+            return self.template.render(prompt)
+        return self.template.render((("user", prompt),)) if self.task.chat else prompt
+
+    def _tokens(self, text: str, prompt: str | Messages) -> list[int]:
+        """`text` is that of `prompt`. A conversation has a BOS only if its template writes one."""
         if len(text) > 100 * self.limit:
             raise _UnusableError(f"it has {len(text):,} characters, and the limit is {self.limit:,} tokens")
         ids = encode_text(self.tokenizer, text)
-        return ids if self.bos is None or ids[:1] == [self.bos] else [self.bos, *ids]
+        if self.bos is None or ids[:1] == [self.bos] or self._is_chat(prompt):
+            return ids
+        already_templated = ids and ids[0] in self.special and ids[0] == self.template.first_token
+        return ids if already_templated else [self.bos, *ids]
 
     def _corrupted(self, pair: Pair, text: str, prompt: list[int], forced: list[int], trim: bool) -> list[int]:
         if not pair.corrupted:
             raise _UnusableError("it has no corrupted prompt")
         other = self._render(pair.corrupted)
         if pair.continuation is None:
-            clean, corrupted = prompt, self._tokens(other.removesuffix(" ") if trim else other)
+            clean, corrupted = prompt, self._tokens(other.removesuffix(" ") if trim else other, pair.corrupted)
         else:
-            clean, corrupted = self._tokens(text + pair.continuation), self._tokens(other)
+            clean, corrupted = self._tokens(text + pair.continuation, pair.clean), self._tokens(other, pair.corrupted)
         if len(clean) != len(corrupted):
             shown = ["|".join(map(self.text_of, ids[-40:])) for ids in (clean, corrupted)]
             raise _UnusableError(
@@ -235,19 +331,16 @@ class _Encoder:
             raise _UnusableError("the clean and corrupted prompts are the same")
         return corrupted
 
-    def _answers(self, pair: Pair, text: str, trim: bool) -> tuple[list[int], list[list[int]], list[list[int]]]:
+    def _answers(self, pair: Pair, ending: Ending, trim: bool, exact: bool) -> tuple[list[int], list[list[int]], list[list[int]]]:
         """Bare spaces that join the prompt, then the right and the wrong tokens at each answer position."""
         if not pair.answer:
             return [], [[]], [[]]
-        exact = self.task.exact_answers or pair.continuation is not None
-        # Tokens do not reach back past a space, so the prompt's last two words are context enough.
-        ending = text[len(text.rstrip().rsplit(" ", 2)[0]) * (text.count(" ") > 2) :][-60:]
         if len(pair.answer) == 1 and (not pair.wrong_answer or self.metric is METRICS["log_prob"]):
             lead, ids = self._split_lead(self.answer_tokens(pair.answer[0], ending, trim, exact))
             return lead, [[token] for token in ids], [[] for _ in ids]
         spaced = all(isinstance(a, int) or a.startswith(" ") for a in (pair.answer[0], pair.answer[-1]))
         if spaced and self.task.single_token_sets:
-            ending = " a"  # One tokenisation then serves every row of a long list.
+            ending = Ending(" a")  # One tokenisation then serves every row of a long list.
         lead, right, wrong, shortened = self.first_tokens(pair.answer, pair.wrong_answer, ending, trim, exact)
         if shortened:
             self.shortened.add(pair.row)
@@ -272,16 +365,13 @@ class _Encoder:
             )
         return members[0][0], right, wrong, any(len(ids) > 1 for _, ids in members)
 
-    def _answer_tokens(self, answer: str | int, ending: str, trim: bool, exact: bool) -> list[int]:
+    def _answer_tokens(self, answer: str | int, ending: Ending, trim: bool, exact: bool) -> list[int]:
         if isinstance(answer, int):
             return [answer]
+        answer = answer if exact else _spelt(answer, ending)
         if trim:
-            ending, answer = ending[:-1], " " + answer.removeprefix(" ")
-        elif not exact and needs_space(ending, answer):
-            answer = " " + answer
-        if not exact and answer.strip():
-            answer = answer.rstrip(" ")
-        ids = self.continuation(ending, answer)
+            answer = " " + answer.removeprefix(" ")
+        ids = self.continuation(ending.text[:-1] if trim else ending.text, answer)
         unknown = self.tokenizer.unk_token_id in ids and self.tokenizer.unk_token not in answer
         if not ids or unknown or max(ids) >= self.vocab_size:
             raise _UnusableError(f"the model has no token for the answer {answer!r}")

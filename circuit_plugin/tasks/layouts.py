@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..errors import InputError, choose, listing
 from .cells import as_answers, as_literal, as_number, as_prompt, as_span, column_key, flatten
 from .readers import Records, read_file
 from .task import Pair, Task
+from .tokens import continuation
 
 # For each role, the columns that fill it, in order of preference. Those in `_idx` or `_id` hold token ids.
 COLUMNS = {
@@ -39,8 +41,13 @@ _YEARS = re.compile(r"(?<!\d)\d\d(\d\d)\D+\d\d$")
 _TWO_DIGITS = tuple(f"{year:02}" for year in range(100))
 
 
-def to_task(name: str, records: Records, columns: Mapping[str, str], folder: Path | None, chosen: set[str]) -> Task:
-    """`chosen` has "metric" and "ablation" if the user set them: a role may then be left unfilled."""
+def to_task(
+    name: str, records: Records, columns: Mapping[str, str], folder: Path | None, chosen: set[str], typed: bool
+) -> Task:
+    """`chosen` has "metric" and "ablation" if the user set them: a role may then be left unfilled.
+
+    `typed` says that the source can hold lists, so that none has to be written as text.
+    """
     rows = [(number, flatten(record)) for number, record in records]
     rows = [(number, cells) for number, cells in rows if any(value is not None for value in cells.values())]
     if not rows:
@@ -55,7 +62,7 @@ def to_task(name: str, records: Records, columns: Mapping[str, str], folder: Pat
     if roles["clean"] is None:
         raise InputError(_missing("clean", name, present, ""))
 
-    task = Task(name, tuple(_pair(number, cells, roles, ids) for number, cells in rows), "kl")
+    task = Task(name, tuple(_pair(number, cells, roles, ids, typed) for number, cells in rows), "kl")
     if not any(role.startswith("answer") for role in columns):
         task = _special_layout(task, [cells for _, cells in rows], roles, folder)
     has_answers, has_wrong = (any(getattr(pair, role) for pair in task) for role in ("answer", "wrong_answer"))
@@ -81,7 +88,7 @@ def _missing(role: str, name: str, others: list[str], otherwise: str) -> str:
     )
 
 
-def _pair(row: int, cells: dict[str, Any], roles: Mapping[str, str | None], ids: set[str]) -> Pair:
+def _pair(row: int, cells: dict[str, Any], roles: Mapping[str, str | None], ids: set[str], typed: bool) -> Pair:
     value = {role: cells.get(key) if key else None for role, key in roles.items()}
     labels = {role: None if value[role] is None else str(value[role]).strip() for role in ("split", "template")}
     split = labels["split"] and ("train" if labels["split"].lower().startswith("train") else labels["split"])
@@ -92,7 +99,10 @@ def _pair(row: int, cells: dict[str, Any], roles: Mapping[str, str | None], ids:
         pair = replace(pair, clean=as_prompt(value["clean"]) or "", corrupted=as_prompt(value["corrupted"]))
         if not pair.clean:
             raise ValueError("the clean prompt is empty")
-        answer, wrong = (as_answers(value[role], role in ids) for role in ("answer", "wrong_answer"))
+        answer, wrong = (
+            as_answers(value[role], role in ids, str(roles[role]).endswith("answers"), typed)
+            for role in ("answer", "wrong_answer")
+        )
         pair = replace(pair, answer=answer, wrong_answer=wrong)
         if isinstance(pair.clean, str) and "<predict>" in pair.clean:
             pair = _untag(pair)
@@ -135,19 +145,22 @@ def _special_layout(
         return chosen(""), chosen(other)
 
     def labels(_: Pair, cells: dict[str, Any]) -> tuple[Any, Any]:
-        return as_answers(cells.get("label"), False), as_answers(cells.get(f"{other}label"), False)
+        return as_answers(cells.get("label")), as_answers(cells.get(f"{other}label"))
 
     def verbs(_: Pair, cells: dict[str, Any]) -> tuple[Any, Any]:
         return (plural, singular) if as_number(cells.get("plural"), "0 or 1") else (singular, plural)
 
     if year_column and dated and roles["answer"] in (None, "correct_idx") and roles["wrong_answer"] is None:
-        task, answers = replace(task, metric="prob_diff"), years
+        task, answers = replace(task, metric="prob_diff", exact_answers=True), years
+    elif roles["answer"] == "answers_idx" and roles["wrong_answer"] == "corrupted_answers_idx":
+        return replace(task, metric="prob_diff")  # EAP-IG's hypernyms: sets of different sizes.
     elif roles["answer"] is not None:
-        return task
+        # In feature-circuits' clusters the answer is the next token, which may be the end of a word.
+        return replace(task, exact_answers=roles["clean"] == "context" and _lists_tokens(rows))
     elif {"answerkey", "choices.label"} <= present:
-        answers = choices
+        task, answers = replace(task, exact_answers=True), choices
     elif "label" in present and other.endswith("counterfactual."):
-        answers = labels
+        task, answers = replace(task, exact_answers=True), labels
     elif {"plural", "group"} <= present:
         singular, plural = _verb_list(folder)
         task, answers = replace(task, metric="prob_diff", single_token_sets=True), verbs
@@ -161,7 +174,30 @@ def _special_layout(
             return replace(pair, problem=pair.problem or str(error))
         return replace(pair, answer=answer, wrong_answer=wrong)
 
-    return replace(task, pairs=tuple(map(answered, task.pairs, rows)))
+    task = replace(task, pairs=tuple(map(answered, task.pairs, rows)))
+    return _fitted_to_verbs(task, singular, plural) if answers is verbs else task
+
+
+def _lists_tokens(rows: list[dict[str, Any]]) -> bool:
+    return all(isinstance(cells.get("context"), list | None) for cells in rows)
+
+
+def _fitted_to_verbs(task: Task, singular: tuple[str, ...], plural: tuple[str, ...]) -> Task:
+    """As in EAP-IG, a plural counts only if its singular is one token too. Many more plurals are, being shorter."""
+
+    @cache
+    def refit(tokenizer: Any) -> Task:
+        whole = {verb for verb in (*singular, *plural) if len(continuation(tokenizer, " a", verb)) == 1}
+        singulars = tuple(verb for verb in singular if verb in whole)
+        plurals = tuple(verb for verb, other in zip(plural, singular, strict=True) if {verb, other} <= whole)
+        pairs = []
+        for pair in task:
+            answer, wrong = (plurals, singulars) if pair.answer is plural else (singulars, plurals)
+            pairs.append(replace(pair, answer=answer, wrong_answer=wrong) if pair.answer else pair)
+        note = f"{len(singulars):,} singular and {len(plurals):,} plural verbs suit the tokenizer"
+        return replace(task, pairs=tuple(pairs), notes=(note,))
+
+    return replace(task, refit=refit)
 
 
 def _verb_list(folder: Path | None) -> tuple[tuple[str, ...], ...]:
@@ -169,4 +205,6 @@ def _verb_list(folder: Path | None) -> tuple[tuple[str, ...], ...]:
     if not path.is_file():
         raise InputError(f"This agreement layout keeps its verbs in {path.name}. Put that file beside it.")
     rows = [flatten(record) for _, record in read_file(path, lambda name: column_key(name) == "sing")]
-    return tuple(tuple(f" {cells[form]}" for cells in rows if cells.get(form)) for form in ("sing", "plur"))
+    if not (verbs := [cells for cells in rows if cells.get("sing") and cells.get("plur")]):
+        raise InputError(f"{path} has no verbs. Give it the columns `sing` and `plur`.")
+    return tuple(tuple(f" {cells[form].strip()}" for cells in verbs) for form in ("sing", "plur"))

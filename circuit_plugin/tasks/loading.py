@@ -37,7 +37,7 @@ def load_task(
     seed: int = 0,
     bos: bool = True,
     chat: bool = False,
-    exact_answers: bool = False,
+    exact_answers: bool | None = None,
     skip_unusable: bool = False,
     **unknown: object,
 ) -> Task:
@@ -50,9 +50,10 @@ def load_task(
         size: How many pairs templates generate.
         corruption: Which of a template file's corruptions to use.
         seed: Seeds the generation of pairs.
-        bos: Put one BOS token first, where the tokenizer has one and the prompt lacks it.
+        bos: Put one BOS token first, where the tokenizer has one and a plain prompt lacks it.
         chat: Make each prompt a user's turn in the tokenizer's chat template.
-        exact_answers: Never put a space between a prompt and its answer.
+        exact_answers: Score answers as they are written, with no space added, dropped or questioned. The default is
+            to do so only for the layouts of other tools that do.
         skip_unusable: Leave out, and count, the rows that would otherwise stop a run.
     """
     for name in unknown:
@@ -66,6 +67,7 @@ def load_task(
         if whole_number("size", DEFAULT_SIZE if size is None else size) > MAX_PAIRS:
             raise InputError(f"size is {size:,}, and the limit is {MAX_PAIRS:,}. Ask for fewer pairs.")
         task = load_templates(path, size or DEFAULT_SIZE, corruption, whole_number("seed", seed, least=0))
+        origin: dict[str, Any] = {"size": len(task), **({"built_in": True} if path in builtin_tasks().values() else {})}
     else:
         if size is not None or corruption is not None:
             raise InputError(
@@ -75,7 +77,10 @@ def load_task(
         prompts = [column_key(columns["clean"])] if "clean" in columns else COLUMNS["clean"]
         records = read_file(path, lambda name: column_key(name) in prompts) if path else read_table(source)
         chosen = {name for name, value in [("metric", metric), ("ablation", ablation)] if value is not None}
-        task = to_task(path.name if path else "the table", records, columns, path and path.parent, chosen)
+        # A data frame may have been read from a CSV file, with its lists still written as text.
+        typed = path.suffix.lower() in (".json", ".jsonl", ".parquet") if path else isinstance(source, list | tuple)
+        task = to_task(path.name if path else "the table", records, columns, path and path.parent, chosen, typed)
+        origin = {"columns": dict(columns)} if columns else {}
     if isinstance(metric, str):
         choose("metric", metric, ("logit_diff", "prob_diff", "log_prob", "kl"))
     return replace(
@@ -84,8 +89,9 @@ def load_task(
         ablation=ablation,
         bos=bos,
         chat=chat,
-        exact_answers=exact_answers,
+        exact_answers=task.exact_answers if exact_answers is None else exact_answers,
         skip_unusable=skip_unusable,
+        origin=task.origin | origin,
     )
 
 

@@ -15,6 +15,7 @@ from ..errors import InputError, choose, flag, listing, whole_number
 if TYPE_CHECKING:
     from .metrics import MetricFunction
 
+WAYS_TO_SPLIT = ("prompt", "clean", "template")
 ABLATIONS = ("corrupted", "mean", "position-mean", "zero")
 
 type Messages = tuple[tuple[str, str], ...]
@@ -53,7 +54,7 @@ class Task:
     chat: bool = False
     skip_unusable: bool = False
     exact_answers: bool = False
-    """Never put a space between a prompt and its answer."""
+    """Score answers as they are written, with no space added, dropped or questioned."""
     single_token_sets: bool = False
     """Leave answers of several tokens out of their sets."""
     spans: tuple[str, ...] = ()
@@ -62,7 +63,7 @@ class Task:
     origin: dict[str, Any] = field(default_factory=dict, compare=False)
     """How the pairs were generated and split, for provenance."""
     refit: Callable[[Any], Task] | None = field(default=None, compare=False)
-    """For generated pairs: makes them again, from the words that suit a tokenizer."""
+    """For generated pairs and lists of verbs: makes them again, from the words that suit a tokenizer."""
 
     def __post_init__(self) -> None:
         if self.ablation is not None:
@@ -92,11 +93,11 @@ class Task:
         return self.ablation or ("corrupted" if any(pair.corrupted for pair in self.pairs) else "mean")
 
     def fit(self, tokenizer: Any) -> Task:
-        """The pairs that a model with this tokenizer is given. Only generated pairs depend on it."""
+        """The pairs that a model with this tokenizer is given. Only generated pairs and verb lists depend on it."""
         if self.refit is None:
             return self
         fitted = self.refit(tokenizer)
-        return replace(self, pairs=fitted.pairs, notes=fitted.notes, origin=fitted.origin, refit=None)
+        return replace(self, pairs=fitted.pairs, notes=fitted.notes, origin=self.origin | fitted.origin, refit=None)
 
     def only(self, rows: Iterable[int]) -> Task:
         """The pairs of these rows, as a result's `rows` numbers them. Results record that the task was filtered."""
@@ -121,7 +122,7 @@ class Task:
         if by is None and len({pair.split == "train" for pair in self.pairs if pair.split}) == 2:
             by = "column"
         else:
-            by = choose("way to split", by or "prompt", ("prompt", "clean", "template"))
+            by = choose("way to split", by or "prompt", WAYS_TO_SPLIT)
 
         step = {"test": test, "seed": seed, "by": by}
         return self._part({"part": "train", **step}), self._part({"part": "test", **step})
@@ -168,7 +169,8 @@ def _held_out(pairs: Sequence[Pair], share: float, seed: int, by: str) -> list[b
     if len(sizes) < 2 or not 0 < count < len(pairs) or abs(count - wanted) > 0.25 * len(pairs) + 1:
         raise InputError(
             f"Cannot hold out {share:.0%} of {len(pairs):,} pairs by {by}: {sizes.max():,} of them are tied "
-            "together by what they share. Add pairs or, if they share corrupted prompts, split by 'clean'."
+            "together by what they share. Add pairs or, if they share corrupted prompts, split by 'clean' "
+            "(--split-by clean)."
         )
     return chosen[groups].tolist()
 

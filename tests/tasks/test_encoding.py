@@ -8,7 +8,7 @@ import circuit_plugin as cp
 from circuit_plugin import InputError
 from circuit_plugin.tasks.encoding import encode
 from circuit_plugin.tasks.metrics import find_metric
-from circuit_plugin.tasks.tokens import needs_space, show
+from circuit_plugin.tasks.tokens import show
 
 import slow
 import tiny
@@ -74,32 +74,6 @@ def test_a_bare_space_piece_joins_the_prompt():
     assert show(tokenizer, example["answers"][0] + example["wrong_answers"][0]) == ["5", "6"]
 
 
-@pytest.mark.parametrize(
-    ("prompt", "answer", "expected"),
-    [
-        ("gave it to", "Mary", True),
-        ("Answer:", "B", True),
-        ("3 + 4 =", "7", True),
-        ("3+4=", "7", False),
-        ("the year 17", "52", False),
-        ("the year", "1752", True),
-        ('She said "', "Yes", False),
-        ("print(", "x", False),
-        ("assistant\n", "Yes", False),
-        ("東京は", "日本", False),
-        ("the end", ".", False),
-        ("3 - 6 =", "-3", True),
-        ("It costs", "$5", True),
-        ("1, 2, 3,", "4", True),
-        ("1 2 3", "4", True),
-        ("about 1,", "000", False),
-        ("It is John", "'s", False),
-    ],
-)
-def test_a_space_is_added_only_between_words(prompt, answer, expected):
-    assert needs_space(prompt, answer) is expected
-
-
 def test_unequal_pairs_stop_the_run_even_when_their_padded_widths_agree():
     rows = [PAIR, {**PAIR, "corrupted": "When Anna met the John"}, {**PAIR, "clean": "When Mary met the John"}]
     with pytest.raises(
@@ -120,7 +94,7 @@ def test_unequal_pairs_stop_the_run_even_when_their_padded_widths_agree():
         ({"wrong_answer": " Mary Anna"}, "both start with ' Mary'"),
         ({"clean": "Mary" + " a" * 70, "corrupted": "Anna" + " a" * 70}, "limit is 64"),
         ({"clean": "a" * 10**6}, "1,000,000 characters"),
-        ({"answer": "[Mary, Tom]"}, "looks like a list"),
+        ({"answer": "['Mary', 'Tom']"}, "looks like a list"),
         ({"clean": ["When", "Mary"]}, "must be text"),
         ({"span:who": "Tom"}, "in the prompt 0 times"),
     ],

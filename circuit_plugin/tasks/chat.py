@@ -1,0 +1,79 @@
+"""Conversations as the text that a tokenizer's chat template makes of them."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from ..errors import InputError
+from .task import Messages
+from .tokens import encode_text
+
+DATE = datetime(2024, 7, 26)
+"""What a template gets when it asks for today's date. Llama 3.1's template has this one written in."""
+_QUESTION, _REPLY = "A question", "Zq"
+
+
+class ChatTemplateError(InputError):
+    """The template refuses a conversation."""
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.asked_for_date = False
+
+    def render(self, messages: Messages) -> str:
+        """Up to where the assistant goes on: at the start of its turn or, if it spoke last, inside that."""
+        if not self.tokenizer.chat_template:
+            raise InputError("The tokenizer has no chat template. Give the prompts as plain text.")
+        begun = messages[-1][0] == "assistant"
+        return self._apply(messages, self._needs_parts, add_generation_prompt=not begun, continue_final_message=begun)
+
+    @cached_property
+    def first_token(self) -> int | None:
+        """The special token that the template starts with, by which a prompt that is already in it is known."""
+        text = self._trial((("user", _QUESTION),), self._needs_parts) if self.tokenizer.chat_template else ""
+        return next((x for x in encode_text(self.tokenizer, text)[:1] if x in self.tokenizer.added_tokens_decoder), None)
+
+    @cached_property
+    def before_reply(self) -> str:
+        """The text before an assistant's first word, as the template writes it. Empty if it writes no replies."""
+        text = self._trial((("user", _QUESTION), ("assistant", _REPLY)), self._needs_parts)
+        return text.rpartition(_REPLY)[0]
+
+    def reply_is_spaced(self, prompt: str) -> bool | None:
+        """Whether a turn that opens after `prompt` starts with a space, as after "[/INST]". None if that is unknown."""
+        if not self.before_reply or self.before_reply.rstrip(" ")[-1:] != prompt[-1:]:
+            return None
+        return self.before_reply.endswith(" ")
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """The templates of some models that also see images drop any content that is not a list of parts."""
+        question = (("user", _QUESTION),)
+        return _QUESTION not in self._trial(question, False) and _QUESTION in self._trial(question, True)
+
+    def _trial(self, messages: Messages, as_parts: bool) -> str:
+        try:
+            return ChatTemplate(self.tokenizer)._apply(messages, as_parts)
+        except ChatTemplateError:
+            return ""
+
+    def _apply(self, messages: Messages, as_parts: bool, **options: bool) -> str:
+        turns = [
+            {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text} for role, text in messages
+        ]
+        try:
+            return self.tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=self._date, **options)
+        except (TemplateError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+            raise ChatTemplateError(
+                f"the chat template failed ({error}); change the messages, or give the prompt as plain text"
+            ) from error
+
+    def _date(self, pattern: str) -> str:
+        self.asked_for_date = True
+        return DATE.strftime(pattern)

@@ -1,0 +1,59 @@
+"""Which pairs of a task had no part in finding a circuit."""
+
+from __future__ import annotations
+
+from base64 import urlsafe_b64encode
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import xxhash
+
+from ..errors import InputError, counted
+from .encoding import checked_task, usable_task
+from .task import Pair, Task, parts_as_recorded
+
+_MARK_LENGTH = 8
+
+
+def prompt_marks(pairs: Iterable[Pair]) -> str:
+    """Short digests of the clean prompts, by which they are known again in a file that has since been edited."""
+    return "".join(sorted({_mark(pair) for pair in pairs}))
+
+
+def seen_pairs(task: Task, recorded: dict[str, Any]) -> set[Pair]:
+    """The pairs whose clean prompt is among those of the `recorded` task."""
+    marks = recorded.get("prompts", "")
+    known = {marks[start : start + _MARK_LENGTH] for start in range(0, len(marks), _MARK_LENGTH)}
+    return {pair for pair in task if _mark(pair) in known}
+
+
+def held_out(
+    task: Task, recorded: Sequence[dict[str, Any]], tokenizer: Any, config: Any, positions: str | None = None
+) -> tuple[Task | None, Task]:
+    """The training pairs of the first circuit, if they can be told, and the pairs that found none of the circuits.
+
+    `recorded` has each circuit's provenance of its task.
+    """
+    whole = checked_task(task, tokenizer, config, positions)
+    parts = [parts_as_recorded(whole, each) for each in recorded]
+    if whole.origin["skipped_rows"]:  # Audits split only the usable rows.
+        usable = usable_task(task, tokenizer, config, positions)
+        parts = [x if x[0] else parts_as_recorded(usable, each) for x, each in zip(parts, recorded, strict=True)]
+    train, test = parts[0]
+    unseen = set(test.pairs)
+    for (known, others), each in zip(parts, recorded, strict=True):
+        unseen &= set(others.pairs) if known else unseen - seen_pairs(test, each)
+    pairs = tuple(pair for pair in test if pair in unseen)
+    if all(pair.row in whole.origin["skipped_rows"] for pair in pairs):
+        raise InputError(
+            f"Every pair of {task.name} helped to find the circuit, so its figures there would flatter it. "
+            "Give other pairs, or measure these anyway with --all-pairs."
+        )
+    if left_out := len(test) - len(pairs):
+        test = replace(test, pairs=pairs, notes=(*test.notes, f"left out {counted(left_out, 'pair')} used in discovery"))
+    return train, test
+
+
+def _mark(pair: Pair) -> str:
+    return urlsafe_b64encode(xxhash.xxh3_64_digest(ascii(pair.clean).encode())).decode()[:_MARK_LENGTH]
