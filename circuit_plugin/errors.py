@@ -22,6 +22,10 @@ class UnfitCacheError(InputError):
     """An activation cache is damaged, or is not of these weights and prompts. Recording it again mends it."""
 
 
+class WriteError(InputError, OSError):
+    """A result could not be stored: the disk is full, say, or the folder may not be written to."""
+
+
 def listing(items: Iterable[object], most: int = 12) -> str:
     """Join items with commas, cutting a long list short."""
     names = [str(item) for item in items]

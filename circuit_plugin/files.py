@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,9 +13,12 @@ from uuid import uuid4
 
 import xxhash
 
-from .errors import InputError
+from .errors import InputError, WriteError
 
 type PathLike = str | os.PathLike[str]
+
+STORAGE_REMEDY = "Check the free space, the permissions and any limit on a file's size, and try again."
+_WRITE_FAILED = re.compile(r"inline_container\.cc|PytorchStreamWriter|\(os error \d+\)|disk I/O error|disk is full")
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the data inside the package; a checkout keeps it beside the package.
@@ -124,8 +127,24 @@ def atomic(path: PathLike, durable: bool = True) -> Iterator[Path]:
                 yield Path(folder, "file")
                 target.fs.put_file(str(Path(folder, "file")), scratch.path)
             target.fs.mv(scratch.path, target.path)
+    except Exception as error:
+        if isinstance(error, InputError) or not (cause := storage_fault(error)):
+            raise
+        raise WriteError(f"Cannot write {path}: {cause}. {STORAGE_REMEDY}") from error
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def storage_fault(error: BaseException | None) -> str | None:
+    """What the system refused, if that is behind `error`. torch, safetensors and SQLite have errors of their own."""
+    while error is not None:
+        if isinstance(error, OSError):
+            return error.strerror or str(error)
+        if _WRITE_FAILED.search(str(error)):
+            return str(error).strip().splitlines()[0].rstrip(". ")
+        error = error.__cause__
+    return None
 
 
 def inert(text: str) -> str:

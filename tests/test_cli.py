@@ -26,7 +26,7 @@ def test_discover_equals_the_script_and_evaluate_reads_its_circuit(circuits):
     assert code == 0 and (found["kl"], found["faithfulness"]) == (expected.kl, expected.faithfulness)
     assert cp.Circuit.load("run/circuit.json") == expected.circuit == cp.Ranking.load("run/ranking.parquet").top(6)
     code, out, _ = circuits(f"evaluate {ON} --circuit run/circuit.json --json")
-    assert code == 0 and json.loads(out)["pairs"] == 24 and json.loads(out)["faithfulness"] > 0.95
+    assert code == 0 and (json.loads(out)["pairs"], json.loads(out)["kl"]) == (12, expected.kl)
 
 
 def test_the_summary_names_its_figures_and_skipped_rows(circuits):

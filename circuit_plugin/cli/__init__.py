@@ -1,9 +1,17 @@
 """The `circuits` command. Commands import the library when they run, so that `--help` is quick."""
 
+import logging
+import os
+import sys
+import traceback
+from contextlib import suppress
+from typing import Any
+
 import typer
 
 from ..errors import InputError
-from ..progress import console
+from ..files import STORAGE_REMEDY, storage_fault
+from ..progress import console, printable
 from . import features
 from .check import check
 from .discover import discover
@@ -22,9 +30,43 @@ app.add_typer(features.app, name="features")
 
 
 def run() -> None:
-    """Bad input ends with its message and the exit code 2."""
+    """Whatever stops a command ends with a message and the exit code 2, since 1 means that a check failed."""
+    make_record = logging.getLogRecordFactory()
+
+    def printable_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **options)
+        if isinstance(record.msg, str):  # Libraries name the user's folders in their warnings.
+            record.getMessage = lambda: printable(logging.LogRecord.getMessage(record))  # type: ignore[method-assign]
+        return record
+
+    logging.setLogRecordFactory(printable_record)
     try:
-        app()
-    except InputError as error:
-        console.print(f"Error: {error}", markup=False, emoji=False, soft_wrap=True)
+        try:
+            app()
+        finally:
+            sys.stdout.flush()
+    except Exception as error:
+        with suppress(OSError):
+            console.print(_message(error), soft_wrap=True)
+        _drop_unwritten_output()
         raise SystemExit(2) from None
+    finally:
+        logging.setLogRecordFactory(make_record)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return f"Error: {error}"
+    if cause := storage_fault(error):
+        where = f" ({name})" if (name := getattr(error, "filename", None)) else ""
+        return f"Error: Cannot read or write{where}: {cause}. {STORAGE_REMEDY}"
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try to write it again as it exits, and then give an exit code of its own."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 import circuit_plugin as cp
 
-from ..errors import listing
+from ..errors import counted, listing
 from . import options as o
 from .summary import out, print_facts, print_json
 
@@ -26,21 +26,25 @@ def check(
     weights: Annotated[bool, Option(help="Load the weights, to measure the behaviour.")] = True,
     granularity: o.Granularity = "qkv",
     positions: o.Positions = None,
+    split_by: o.SplitBy = None,
     as_json: o.Json = False,
     reading: o.TaskOptions,
     loading: o.ModelOptions,
 ) -> None:
     """Before a long run: see the tokens, the unusable rows, the behaviour and the cost.
 
-    Exits with 2 if unusable rows would stop a run.
+    Exits with 2 if a run would stop at unusable rows, or at the split.
     """
     pairs = reading.load(task)
-    report = cp.check(model, pairs, weights=weights, granularity=granularity, positions=positions, **vars(loading))
+    graph: dict[str, Any] = {"granularity": granularity, "positions": positions}
+    report = cp.check(
+        model, pairs, weights=weights, split_by=split_by, seed=reading.seed or 0, **graph, **vars(loading)
+    )
     if as_json:
         print_json(asdict(report))
     else:
         _print_report(report)
-    if not report.usable or (report.unusable and not reading.skip_unusable):
+    if not report.usable or report.split_problem or (report.unusable and not reading.skip_unusable):
         raise Exit(2)
 
 
@@ -57,6 +61,7 @@ def _print_report(report: Check) -> None:
     facts = {
         "Model": report.model,
         "Task": f"{report.task}: {report.usable:,} usable pairs, {len(report.unusable):,} unusable",
+        "Split": report.split_problem and f"IMPOSSIBLE. {report.split_problem}",
         "Notes": "\n".join(report.notes),
         **({} if report.behaviour is None else _behaviour_facts(report.behaviour, report.ablation)),
         "Graph": f"{cost.nodes:,} nodes, {cost.edges:,} edges",
@@ -68,29 +73,47 @@ def _print_report(report: Check) -> None:
 
 
 def _sample_facts(sample: dict[str, Any]) -> dict[str, str]:
-    def tokens(texts: list[str]) -> str:
-        return "|".join(repr(text)[1:-1] for text in texts)
+    def tokens(side: str) -> str:
+        """A character of several tokens is followed by their number."""
+        return "|".join(
+            _escaped(text) + f"({end - first})" * (end - first > 1) for text, first, end in sample["characters"][side]
+        )
 
-    facts = {f"Row {sample['row']}": tokens(sample["clean"])}
+    facts = {f"Row {sample['row']}": tokens("clean")}
     if sample["corrupted"]:
-        facts["  corrupted"] = tokens(sample["corrupted"])
+        facts["  corrupted"] = tokens("corrupted")
     for name, key in [("  answer", "answers"), ("  wrong", "wrong_answers")]:
         if any(sample[key]):
-            facts[name] = " then ".join(listing(map(repr, texts), 6) for texts in sample[key])
+            facts[name] = " then ".join(listing((f"'{_escaped(x)}'" for x in texts), 6) for texts in sample[key])
+    if len(sample["answers"]) > 1:
+        facts["  answer"] += f", which is '{_escaped(sample['answer_text'])}'"
     if sample["spans"]:
-        runs = groupby(zip(sample["spans"], sample["clean"], strict=True), key=lambda item: item[0])
-        facts["  spans"] = "  ".join(f"{name}: {''.join(text for _, text in run)!r}" for name, run in runs)
+        runs = groupby(sample["characters"]["clean"], key=lambda group: sample["spans"][group[1]])
+        facts["  spans"] = "  ".join(f"{name}: '{_escaped(''.join(text for text, *_ in run))}'" for name, run in runs)
     return facts
+
+
+def _escaped(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _behaviour_facts(found: Behaviour, ablation: str) -> dict[str, str]:
     other = "corrupted" if ablation == "corrupted" else f"all {ablation}-ablated"
-    low, high = found.gap_interval
-    facts = {found.metric_name: f"clean {found.clean:.3f}   {other} {found.ablated:.3f}   on {found.pairs:,} pairs"}
-    facts["Gap"] = f"{found.clean - found.ablated:.3f} (95% interval {low:.3f} to {high:.3f})"
+    means = f"clean {found.clean:.3f}   {other} {found.ablated:.3f}"
+    interval = "95% interval {:.3f} to {:.3f}".format(*found.gap_interval) if found.gap_interval else "no interval"
+    facts = {found.metric_name: f"{means}   on {counted(found.pairs, 'pair')}"}
+    facts["Gap"] = f"{found.clean - found.ablated:.3f} ({interval})"
     if found.clean_accuracy is not None:
-        facts["Accuracy"] = f"clean {found.clean_accuracy:.1%}   {other} {found.ablated_accuracy:.1%}"
-    facts["Behaviour"] = (
-        "present" if found.present else "ABSENT: clean is not clearly better, so there is no circuit to find"
-    )
+        if found.has_wrong_answers:
+            facts["Answer beats wrong answer"] = (
+                f"clean {found.clean_accuracy:.1%}   {other} {found.ablated_accuracy:.1%}"
+            )
+        facts["Answer is top token"] = (
+            f"clean {found.clean_top_token_accuracy:.1%}   {other} {found.ablated_top_token_accuracy:.1%}"
+        )
+    facts["Behaviour"] = {
+        True: "present",
+        False: "ABSENT: clean is not clearly better, so there is no circuit to find",
+        None: "UNKNOWN: one pair cannot show it. Add different ones",
+    }[found.present]
     return facts

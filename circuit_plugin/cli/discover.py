@@ -1,6 +1,7 @@
 """`circuits discover`."""
 
 import json
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,9 +11,10 @@ from typer import Option
 import circuit_plugin as cp
 
 from ..errors import InputError, choose, share
-from ..files import make_folder, write_text
+from ..files import write_text
 from ..methods.catalogue import DEFAULT_METHOD, METHODS, aimed_at, method_options
 from . import options as o
+from .run_folder import CIRCUIT_FILES, RunFolder, alone_in, experiment_settings, file_digest
 from .summary import out as terminal
 from .summary import print_json, print_result
 
@@ -42,6 +44,7 @@ def discover(
     split_by: o.SplitBy = None,
     granularity: o.Granularity = "qkv",
     positions: o.Positions = None,
+    force: o.Force = False,
     as_json: o.Json = False,
     reading: o.TaskOptions,
     unrelated: o.Unrelated = None,
@@ -52,54 +55,68 @@ def discover(
     choose("method", method, METHODS)
     if faithfulness is not None:
         share("faithfulness", faithfulness)
-    seed = reading.seed
+    seed = reading.seed or 0
     whole, others = reading.load(task), [each.split(seed=seed) for each in reading.load_unrelated(unrelated)]
     options: dict[str, Any] = {"effort": effort, "steps": steps, "tau": tau, "order": order}
-    options |= {name: cp.load_edges(path) for name, path in [("candidates", candidates), ("start", start)] if path}
+    files = {name: path for name, path in [("candidates", candidates), ("start", start)] if path}
+    options |= {name: cp.load_edges(path) for name, path in files.items()}
     options = {name: value for name, value in options.items() if value is not None}
     options |= _set_options(other) | aimed_at(method, edges)
     if others and "unrelated" in method_options(method):
         options["unrelated"] = [train for train, _ in others]
     method_options(method, options)
-    make_folder(out)
 
-    from ..tasks.encoding import usable_task
+    with alone_in(out):
+        from ..plugin.experiment import Experiment
+        from ..tasks.encoding import checked_task
+        from ..tasks.held_out import prompt_marks
 
-    loaded = loading.load(model)
-    # Every row is checked before any work, and only usable ones are split.
-    usable = usable_task(whole, loaded.tokenizer, loaded.module.config, positions)
-    train, test = usable.split(seed=seed, by=split_by)
-    if faithfulness is not None:
-        train, validation = train.split(0.25, seed, split_by)
-        if cp.evaluate(loaded, validation, cp.Circuit.empty(loaded), memory=memory).faithfulness is None:
-            raise InputError(f"The model lacks the behaviour on {whole.name}. Choose a size with --edges instead.")
-    options = {"granularity": granularity, "positions": positions, "memory": memory, "seed": seed, **options}
-    ranking = cp.discover(loaded, train[:train_pairs], method, resume=out, **options)
-    ranking.save(out / "ranking.parquet")
-    if faithfulness is None:
-        circuit = ranking.chosen(edges)
-    else:
-        circuit = cp.smallest_circuit(loaded, validation, ranking, faithfulness, memory=memory)
-    circuit.save(out / "circuit.json")
-    held_out = [held for _, held in others]
-    found = cp.study(
-        loaded,
-        test,
-        ranking,
-        circuit=circuit,
-        train=train,
-        extras=extras or (),
-        unrelated=held_out,
-        memory=memory,
-        resume=out,
-    )
-    result, page = found.data["result"], found.save(out)
-    write_text(out / "evaluation.json", json.dumps(result, indent=1))
+        loaded = loading.load(model)
+        # Every row is checked before any work.
+        whole = checked_task(whole, loaded.tokenizer, loaded.module.config, positions)
+        train, test = whole.split(seed=seed, by=split_by)
+        if faithfulness is not None:
+            train, validation = train.split(0.25, seed, split_by)
+        options = {"granularity": granularity, "positions": positions, "seed": seed, **options}
+        train, held_out = train[:train_pairs], [held for _, held in others]
+
+        def pairs(task: cp.Task) -> str:
+            return Experiment(loaded, task).data_digest()
+
+        described = {name: file_digest(path) for name, path in files.items()}
+        described |= {"unrelated": [*map(pairs, options["unrelated"])]} if "unrelated" in options else {}
+        ranked = experiment_settings(Experiment(loaded, train, positions=positions).provenance())
+        ranked |= {"split": train.origin["splits"], "method": method, "options": options | described}
+        rest = {"size": (edges, faithfulness), "test pairs": [*map(pairs, [test, *held_out])]}
+        run = RunFolder(out, CIRCUIT_FILES, ranked | rest | {"extras": sorted(extras or ())}, force, list(ranked))
+
+        if not run.is_finished:
+            empty = cp.Circuit.empty(loaded)
+            if faithfulness is not None and cp.evaluate(loaded, validation, empty, memory=memory).faithfulness is None:
+                raise InputError(f"The model lacks the behaviour on {whole.name}. Choose a size with --edges instead.")
+            if kept := run.kept("ranking.parquet"):
+                ranking = cp.Ranking.load(kept)
+            else:
+                ranking = cp.discover(loaded, train, method, resume=run.work, memory=memory, **options)
+            ranking.save(run.work / "ranking.parquet")
+            if faithfulness is None:
+                circuit = ranking.chosen(edges)
+            else:
+                circuit = cp.smallest_circuit(loaded, validation, ranking, faithfulness, memory=memory)
+                seen = circuit.provenance["task"] | {"prompts": prompt_marks([*train, *validation])}
+                circuit = replace(circuit, provenance=circuit.provenance | {"task": seen})
+            circuit.save(run.work / "circuit.json")
+            parts: dict[str, Any] = {"circuit": circuit, "train": train, "extras": extras or (), "unrelated": held_out}
+            found = cp.study(loaded, test, ranking, memory=memory, resume=run.work, **parts)
+            found.save(run.work)
+            write_text(run.work / "evaluation.json", json.dumps(found.data["result"], indent=1))
+            run.publish()
+        result, circuit = json.loads((out / "evaluation.json").read_bytes()), cp.Circuit.load(out / "circuit.json")
     if as_json:
         print_json({**result, "top_edges": circuit.edges[:10], "out": str(out)})
     else:
         print_result(result, circuit)
-        terminal.print(f"\nSaved in {out}. The report is {page}", soft_wrap=True)
+        terminal.print(f"\nSaved in {out}. The report is {out / 'report.html'}", soft_wrap=True)
 
 
 def _set_options(texts: list[str] | None) -> dict[str, Any]:

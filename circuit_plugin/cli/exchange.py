@@ -1,5 +1,6 @@
 """`circuits compare`, `report` and `export`: what is done with saved circuits."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,8 +9,10 @@ from typer import Argument, Option
 
 import circuit_plugin as cp
 
-from ..errors import InputError, listing
+from ..errors import InputError, counted, listing
 from . import options as o
+from .run_folder import alone_in, experiment_settings
+from .saved_task import load_as_saved, pairs_to_test
 from .summary import out as terminal
 from .summary import print_facts, print_json, print_result
 
@@ -24,6 +27,7 @@ def compare(
     edges: o.Edges = None,
     model: Annotated[list[str] | None, Option(help="Also run both circuits. Give two if their models differ.")] = None,
     task: Annotated[list[str] | None, Option(help="With --model. Give two if their tasks differ.")] = None,
+    all_pairs: o.AllPairs = False,
     as_json: o.Json = False,
     reading: o.TaskOptions,
     loading: o.ModelOptions,
@@ -43,12 +47,14 @@ def compare(
     found: dict[str, Any] = asdict(compared)
     found |= {"edges": [len(circuit) for circuit in circuits], "runs": []}
     if model and task:
-        tasks = {name: reading.load(name) for name in task}
+        tasks = {name: load_as_saved(name, reading, [each.provenance for each in saved])[0] for name in task}
         for name, pairs in dict.fromkeys(zip((model[0], model[-1]), (task[0], task[-1]), strict=True)):
             loaded = loading.load(name)
-            results = [cp.evaluate(loaded, tasks[pairs], circuit) for circuit in circuits]
+            _, test = pairs_to_test(tasks[pairs], loaded, circuits, all_pairs)
+            results = [cp.evaluate(loaded, test, circuit) for circuit in circuits]
             shares = [result.figures() | {"differences": result.differences} for result in results]
-            found["runs"].append({"model": name, "task": pairs, "first": shares[0], "second": shares[1]})
+            where = {"model": name, "task": pairs, "pairs": results[0].pairs}
+            found["runs"].append({**where, "first": shares[0], "second": shares[1]})
     if as_json:
         return print_json(found)
     figures = ("overlap", "weighted_overlap", "node_overlap", "rank_correlation")
@@ -64,7 +70,9 @@ def compare(
             + "".join(f" ({note})" for note in run[side]["differences"])
             for side in ("first", "second")
         ]
-        facts[f"On {run['model']}, {run['task']}"] = "faithfulness on all its pairs: " + ", ".join(sides)
+        facts[f"On {run['model']}, {run['task']}"] = f"faithfulness on {counted(run['pairs'], 'pair')}: " + ", ".join(
+            sides
+        )
     return print_facts(facts)
 
 
@@ -76,9 +84,10 @@ def report(
     ],
     out: Annotated[Path | None, Option(help="The folder for report.html. Default: the file's own.")] = None,
     model: Annotated[str | None, Option(help="Measure the circuit afresh on this model.")] = None,
-    task: Annotated[str | None, Option(help="If the circuit came from half of it, the other half is used.")] = None,
+    task: Annotated[str | None, Option(help="Any pairs of it that found the circuit are left out.")] = None,
     edges: o.Edges = None,
     extras: o.Extras = None,
+    all_pairs: o.AllPairs = False,
     reading: o.TaskOptions,
     loading: o.ModelOptions,
     memory: o.Memory = None,
@@ -92,17 +101,43 @@ def report(
     elif model is None or task is None:
         raise InputError("Give both --model and --task, or neither.")
     else:
-        from ..tasks.encoding import usable_task
-        from ..tasks.task import parts_as_recorded
+        from ..evaluation.evaluate import experiment_for
+        from ..graph.loading import as_circuit
 
-        whole, loaded = reading.load(task), loading.load(model)
-        saved = cp.load_edges(file / "ranking.parquet" if file.is_dir() else file, loaded)
+        source = file / "ranking.parquet" if file.is_dir() else file
+        whole, _ = load_as_saved(task, reading, [cp.load_edges(source).provenance])
+        loaded = loading.load(model)
+        saved = cp.load_edges(source, loaded)
         circuit = cp.Circuit.load(file / "circuit.json") if file.is_dir() and edges is None else edges
-        usable = usable_task(whole, loaded.tokenizer, loaded.module.config, saved.graph.positions)
-        train, test = parts_as_recorded(usable, saved.provenance.get("task", {}))
-        found = cp.study(loaded, test, saved, circuit=circuit, extras=extras or (), train=train, memory=memory)
+        chosen = circuit if isinstance(circuit, cp.Circuit) else as_circuit(saved, circuit)
+        train, test = pairs_to_test(whole, loaded, [chosen], all_pairs)
+        planned = experiment_for(loaded, test, [chosen], {}).provenance()
+        _refuse_other_run(folder, {"provenance": planned, "edges": len(chosen), "discovery": chosen.provenance})
+        found = cp.study(loaded, test, saved, circuit=chosen, extras=extras or (), train=train, memory=memory)
+    with alone_in(folder):
+        _refuse_other_run(folder, found.data["result"])
+        page = found.save(folder)
     print_result(found.data["result"], None)
-    terminal.print(f"\nThe report is {found.save(folder)}", soft_wrap=True)
+    terminal.print(f"\nThe report is {page}", soft_wrap=True)
+
+
+def _refuse_other_run(folder: Path, result: dict[str, Any]) -> None:
+    """A report beside a run's evaluation has to be of that circuit, on that model and those pairs."""
+
+    def subject(each: dict[str, Any]) -> Any:
+        settings = experiment_settings(each["provenance"]) | {"version of circuit-plugin": None}
+        return settings, each.get("edges"), each.get("discovery")
+
+    if not (path := folder / "evaluation.json").exists():
+        return
+    from ..graph.storage import reading
+
+    with reading("result", path):
+        same = subject(json.loads(path.read_bytes())) == subject(result)
+    if not same:
+        raise InputError(
+            f"{folder} holds a run of another circuit, model or set of pairs than this report. Give another --out."
+        )
 
 
 def export(

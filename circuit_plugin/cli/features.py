@@ -10,9 +10,10 @@ from typer import Option, Typer
 import circuit_plugin as cp
 
 from ..errors import choose
-from ..files import make_folder, write_text
+from ..files import write_text
 from . import options as o
 from .feature_summary import print_behaviours, print_feature_circuit, print_fit, print_shift
+from .run_folder import CIRCUIT_FILES, RunFolder, alone_in, experiment_settings, file_digest, model_settings
 from .summary import out as terminal
 from .summary import print_json
 
@@ -58,7 +59,9 @@ def train(
 ) -> None:
     """Train top-k SAEs for a model that has none."""
     options: dict[str, Any] = {"features": features, "k": k, "steps": steps, "sampled_tokens": sampled_tokens}
-    cp.train_saes(loading.load(model), out, texts, layers=layers, kinds=kind or ("a", "m", "r"), seed=seed, **options)
+    options |= {"layers": layers, "kinds": kind or ("a", "m", "r"), "seed": seed}
+    with alone_in(out):
+        cp.train_saes(loading.load(model), out, texts, **options)
     terminal.print(f"Saved in {out}", soft_wrap=True)
 
 
@@ -78,6 +81,7 @@ def circuit(
     train_pairs: Annotated[int, Option(min=1, help="Find the circuit on at most this many pairs.")] = 100,
     split_by: o.SplitBy = None,
     positions: o.Positions = None,
+    force: o.Force = False,
     as_json: o.Json = False,
     reading: o.TaskOptions,
     loading: o.ModelOptions,
@@ -85,18 +89,24 @@ def circuit(
 ) -> None:
     """Split a task, find its circuit of features on one half, and evaluate it on the other."""
     choose("method", method, ("ig", "attribution"))
-    whole, folder = reading.load(task), make_folder(out)
-    from ..features.jobs import circuit_job
-    from ..report.pages import write_feature_report
-    from ..tasks.encoding import usable_task
+    whole = reading.load(task)
+    with alone_in(out):
+        from ..features.jobs import circuit_job
+        from ..report.pages import write_feature_report
+        from ..tasks.encoding import checked_task
 
-    attached = attaching.attach(loading.load(model), whole)
-    usable = usable_task(whole, attached.model.tokenizer, attached.model.module.config, positions)
-    first, second = usable.split(seed=reading.seed, by=split_by)
-    options: dict[str, Any] = {"nodes": nodes, "threshold": threshold, "method": method, "positions": positions}
-    options |= {"texts": texts, "annotations": annotations, "memory": memory}
-    found, evaluation = circuit_job(attached, first[:train_pairs], second, **options)
-    write_feature_report(found, evaluation, folder)
+        attached = attaching.attach(loading.load(model), whole)
+        whole = checked_task(whole, attached.model.tokenizer, attached.model.module.config, positions)
+        first, second = whole.split(seed=reading.seed or 0, by=split_by)
+        options: dict[str, Any] = {"nodes": nodes, "threshold": threshold, "method": method, "positions": positions}
+        settings = experiment_settings(attached.experiment(first[:train_pairs], positions=positions).provenance())
+        settings |= {"test pairs": attached.experiment(second).data_digest(), "SAEs": attached.digest, **options}
+        settings |= {"texts": file_digest(texts), "annotations": file_digest(annotations)}
+        run = RunFolder(out, CIRCUIT_FILES, settings, force)
+        options |= {"texts": texts, "annotations": annotations, "memory": memory}
+        found, evaluation = circuit_job(attached, first[:train_pairs], second, **options)
+        write_feature_report(found, evaluation, run.work)
+        run.publish()
     if as_json:
         print_json(evaluation)
     else:
@@ -129,36 +139,52 @@ def shift(
     column: Annotated[list[str] | None, Option(help="ROLE=NAME, for text, label or spurious.")] = None,
     annotations: Annotations = None,
     seed: o.Seed = 0,
+    force: o.Force = False,
     as_json: o.Json = False,
     loading: o.ModelOptions,
 ) -> None:
     """Train a probe and write OUT/review.csv. Mark features there as `remove`, and run this again to debias it."""
-    columns, review = o.assignments("--column", column), make_folder(out) / "review.csv"
+    columns, review = o.assignments("--column", column), out / "review.csv"
     known, held_out = (cp.load_labelled(path, columns) for path in (train, test))
     others = balanced and cp.load_labelled(balanced, columns)
     if automatic and not others:
         raise cp.InputError("--automatic chooses from spurious labels. Give --balanced too.")
     own = None if probe is None else cp.Probe.load(probe, site, pooling, sorted(set(known.labels)))
-    job = cp.Shift(attaching.attach(loading.load(model), known), known, own, site=site, pooling=pooling, seed=seed)
-    selection = (
-        job.choose_by_spurious_labels(others, automatic) if automatic else job.reviewed(review, annotations=annotations)
-    )
-    if selection is None:
-        from ..report.pages import write_review_page
-
-        page = write_review_page(review)
-        if as_json:
-            return print_json({"review": str(review), "waiting": True})
-        advice = f"Fill in the `decision` column of {review}, by hand or in {page}, and run this again."
-        return terminal.print(advice, soft_wrap=True)
-    debiased = job.apply(selection, held_out, retrain=retrain, balanced=others)
-    debiased.save(out / "probe.safetensors")
-    report = {"removed": list(debiased.removed), **debiased.report}
-    write_text(out / "report.json", json.dumps(report, indent=1))
+    with alone_in(out):
+        attached = attaching.attach(loading.load(model), known)
+        # The review is not among these: it is the user's, who is meant to change it and run this again.
+        settings = model_settings(attached.model.identity()) | {
+            "SAEs": attached.digest,
+            "texts": [each and vars(each) for each in (known, held_out, others)],
+            "probe": (file_digest(probe), site, pooling),
+            "options": (automatic, retrain, seed),
+        }
+        run = RunFolder(out, ("probe.safetensors", "report.json"), settings, force, record="shift.run.json")
+        job = cp.Shift(attached, known, own, site=site, pooling=pooling, seed=seed)
+        if automatic:
+            selection: Any = job.choose_by_spurious_labels(others, automatic)
+        elif (selection := job.reviewed(review, annotations=annotations)) is None:
+            return _ask_for_review(review, as_json)
+        debiased = job.apply(selection, held_out, retrain=retrain, balanced=others)
+        debiased.save(run.work / "probe.safetensors")
+        report = {"removed": list(debiased.removed), **debiased.report}
+        write_text(run.work / "report.json", json.dumps(report, indent=1))
+        run.publish()
     if as_json:
         return print_json(report)
     print_shift(report)
     return terminal.print(f"\nSaved in {out}", soft_wrap=True)
+
+
+def _ask_for_review(review: Path, as_json: bool) -> None:
+    from ..report.pages import write_review_page
+
+    page = write_review_page(review)
+    if as_json:
+        print_json({"review": str(review), "waiting": True})
+    else:
+        advice = f"Fill in the `decision` column of {review}, by hand or in {page}, and run this again."
+        terminal.print(advice, soft_wrap=True)
 
 
 @app.command()
@@ -174,13 +200,18 @@ def behaviours(
     nodes: Annotated[int, Option(min=1, help="The size of each cluster's circuit.")] = 50,
     predictions: Annotated[int, Option(min=1, help="Cluster at most this many.")] = 2000,
     seed: o.Seed = 0,
+    force: o.Force = False,
     loading: o.ModelOptions,
 ) -> None:
     """Cluster the next-token predictions that the model gets right, and find each cluster's circuit."""
     from ..features.jobs import behaviours_job
 
-    attached, path = attaching.attach(loading.load(model), texts), make_folder(out) / "behaviours.json"
-    print_behaviours(
-        behaviours_job(attached, texts, path, clusters=clusters, by=by, nodes=nodes, predictions=predictions, seed=seed)
-    )
+    options: dict[str, Any] = {"clusters": clusters, "by": by, "nodes": nodes, "predictions": predictions, "seed": seed}
+    with alone_in(out):
+        attached = attaching.attach(loading.load(model), texts)
+        settings = model_settings(attached.model.identity()) | {"SAEs": attached.digest, "texts": file_digest(texts)}
+        run = RunFolder(out, ("behaviours.json",), settings | {"options": options}, force, record="behaviours.run.json")
+        found = behaviours_job(attached, texts, run.work / "behaviours.json", **options)
+        run.publish()
+    print_behaviours(found)
     terminal.print(f"Saved in {out}", soft_wrap=True)

@@ -1,7 +1,7 @@
 """The options that several commands share. Those that go together are dataclasses, which load what they describe."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import wraps
 from inspect import Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
@@ -45,6 +45,8 @@ Extras = Annotated[
     list[str] | None, Option("--with", callback=_known_extras, help=f"Add to the report: {', '.join(EXTRAS)}.")
 ]
 Seed = Annotated[int, Option(min=0, help="Fixes generated pairs, splits and masks.")]
+Force = Annotated[bool, Option("--force", help="Replace the results of a different run in --out.")]
+AllPairs = Annotated[bool, Option("--all-pairs", help="Count in the pairs that found the circuit.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the summary.")]
 
 
@@ -64,26 +66,37 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class TaskOptions:
-    seed: Seed = 0
+    """None stands for an option that was not given."""
+
+    seed: Annotated[int | None, Option(min=0, help="Fixes generated pairs, splits and masks. Default: 0.")] = None
     metric: Annotated[str | None, _task(help="logit_diff, prob_diff, log_prob or kl.")] = None
     ablation: Annotated[str | None, _task(help="corrupted, mean, position-mean or zero.")] = None
     column: Annotated[list[str] | None, _task(help="ROLE=NAME, such as clean=sentence. May be repeated.")] = None
     size: Annotated[int | None, _task(help="How many pairs templates generate. Default: 512.")] = None
     corruption: Annotated[str | None, _task(help="Which of a template file's corruptions to use.")] = None
-    bos: Annotated[bool, _task(help="Put one BOS token first.")] = True
-    chat: Annotated[bool, _task("--chat", help="Put prompts in the tokenizer's chat template.")] = False
-    exact_answers: Annotated[bool, _task("--exact-answers", help="Never put a space before an answer.")] = False
-    skip_unusable: Annotated[bool, _task("--skip-unusable", help="Leave out, and count, unusable rows.")] = False
+    bos: Annotated[bool | None, _task(help="Put one BOS token before plain prompts. Default: yes.")] = None
+    chat: Annotated[bool | None, _task(help="Put prompts in the tokenizer's chat template.")] = None
+    exact_answers: Annotated[bool | None, _task(help="Score answers as written: add or drop no space.")] = None
+    skip_unusable: Annotated[bool | None, _task(help="Leave out, and count, unusable rows.")] = None
 
     def load(self, name: str) -> Task:
-        options = dict(vars(self))
-        columns = assignments("--column", options.pop("column"))
+        options = self._given()
+        columns = assignments("--column", options.pop("column", None))
         return cp.load_task(name, columns=columns, **options)
 
     def load_unrelated(self, names: list[str] | None) -> list["Task"]:
+        return [self.for_other_tasks().load(name) for name in names or ()]
+
+    def for_other_tasks(self) -> TaskOptions:
         """Other tasks keep their own metric, ablation and columns."""
-        shared = TaskOptions(seed=self.seed, bos=self.bos, chat=self.chat, skip_unusable=self.skip_unusable)
-        return [shared.load(name) for name in names or ()]
+        return TaskOptions(seed=self.seed, bos=self.bos, chat=self.chat, skip_unusable=self.skip_unusable)
+
+    def over(self, saved: TaskOptions) -> TaskOptions:
+        """These options and, for any that was not given, the saved one."""
+        return replace(saved, **self._given() | {"column": [*(saved.column or ()), *(self.column or ())]})
+
+    def _given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

@@ -3,10 +3,10 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
 from rich.table import Table
 
 from ..errors import counted, listing
+from ..progress import Terminal
 from ..report.words import pairs_tested
 
 if TYPE_CHECKING:
@@ -14,11 +14,14 @@ if TYPE_CHECKING:
 
 TOP_EDGES = 10
 
-out = Console(markup=False, emoji=False, highlight=False)
+out = Terminal()
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False))
+    try:
+        print(json.dumps(value, allow_nan=False), flush=True)
+    except BrokenPipeError:
+        out.on_broken_pipe()
 
 
 def print_facts(facts: dict[str, str]) -> None:

@@ -16,6 +16,18 @@ DATE = datetime(2024, 7, 26)
 """What a template gets when it asks for today's date. Llama 3.1's template has this one written in."""
 _QUESTION, _REPLY = "A question", "Zq"
 
+# transformers passes templates no functions, so a macro takes the place of its clock.
+_CLOCK = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for code, value in date_codes %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+    "{{ date.text }}{% endmacro %}\n"
+)
+_DATE_CODES = [
+    (f"%{flag}{letter}", DATE.strftime(f"%{letter}").lstrip(padding) or "0" * bool(flag))
+    for letter in "aAbBcCdDeFfgGhHIjmMpRSTuUVwWxXyYzZ"
+    for flag, padding in [("", ""), ("-", "0 ")]
+]
+
 
 class ChatTemplateError(InputError):
     """The template refuses a conversation."""
@@ -28,8 +40,7 @@ class ChatTemplate:
 
     def render(self, messages: Messages) -> str:
         """Up to where the assistant goes on: at the start of its turn or, if it spoke last, inside that."""
-        if not self.tokenizer.chat_template:
-            raise InputError("The tokenizer has no chat template. Give the prompts as plain text.")
+        self.asked_for_date = "strftime_now" in self._source
         begun = messages[-1][0] == "assistant"
         return self._apply(messages, self._needs_parts, add_generation_prompt=not begun, continue_final_message=begun)
 
@@ -37,7 +48,9 @@ class ChatTemplate:
     def first_token(self) -> int | None:
         """The special token that the template starts with, by which a prompt that is already in it is known."""
         text = self._trial((("user", _QUESTION),), self._needs_parts) if self.tokenizer.chat_template else ""
-        return next((x for x in encode_text(self.tokenizer, text)[:1] if x in self.tokenizer.added_tokens_decoder), None)
+        return next(
+            (x for x in encode_text(self.tokenizer, text)[:1] if x in self.tokenizer.added_tokens_decoder), None
+        )
 
     @cached_property
     def before_reply(self) -> str:
@@ -52,6 +65,16 @@ class ChatTemplate:
         return self.before_reply.endswith(" ")
 
     @cached_property
+    def _source(self) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError("The tokenizer has no chat template. Give the prompts as plain text.")
+        try:
+            source = self.tokenizer.get_chat_template()
+        except ValueError as error:
+            raise InputError("The tokenizer has several chat templates. Set its `chat_template` to one.") from error
+        return _CLOCK + source if "strftime_now" in source else source
+
+    @cached_property
     def _needs_parts(self) -> bool:
         """The templates of some models that also see images drop any content that is not a list of parts."""
         question = (("user", _QUESTION),)
@@ -59,7 +82,7 @@ class ChatTemplate:
 
     def _trial(self, messages: Messages, as_parts: bool) -> str:
         try:
-            return ChatTemplate(self.tokenizer)._apply(messages, as_parts)
+            return self._apply(messages, as_parts)
         except ChatTemplateError:
             return ""
 
@@ -67,13 +90,10 @@ class ChatTemplate:
         turns = [
             {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text} for role, text in messages
         ]
+        settings = {"chat_template": self._source, "date_codes": _DATE_CODES, **options}
         try:
-            return self.tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=self._date, **options)
+            return self.tokenizer.apply_chat_template(turns, tokenize=False, **settings)
         except (TemplateError, ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise ChatTemplateError(
                 f"the chat template failed ({error}); change the messages, or give the prompt as plain text"
             ) from error
-
-    def _date(self, pattern: str) -> str:
-        self.asked_for_date = True
-        return DATE.strftime(pattern)

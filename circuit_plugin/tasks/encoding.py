@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from ..errors import InputError, choose, listing
 from .chat import DATE, ChatTemplate, ChatTemplateError
+from .loading import is_built_in
 from .metrics import KL, METRICS, Metric, find_metric
 from .spacing import Ending, is_settled, needs_space
 from .task import Messages, Pair, Task
@@ -187,6 +188,7 @@ class _Encoder:
         self.bos = tokenizer.bos_token_id if task.bos else None
         self.template = ChatTemplate(tokenizer)
         self.special = set(tokenizer.added_tokens_decoder)
+        self.built_in = is_built_in(task)
         self.shortened: set[int] = set()
         self.unsettled: dict[tuple[str, bool], list[tuple[int, list[int], Ending, str]]] = defaultdict(list)
         self.continuation = cache(lambda ending, answer: continuation(tokenizer, ending, answer))
@@ -236,7 +238,7 @@ class _Encoder:
         if span_names:
             spans = self._spans(pair, text[:-1] if trim else text, len(prompt), span_names)
             spans = spans[: len(clean) - len(answers)] + [len(span_names) - 1] * len(clean)
-        if not (exact or self.task.origin.get("built_in") or self.metric is KL):
+        if not (exact or self.built_in or self.metric is KL):
             self._note_if_unsettled(pair, respelt, prompt, ending)
         return {
             "row": pair.row,
@@ -331,7 +333,9 @@ class _Encoder:
             raise _UnusableError("the clean and corrupted prompts are the same")
         return corrupted
 
-    def _answers(self, pair: Pair, ending: Ending, trim: bool, exact: bool) -> tuple[list[int], list[list[int]], list[list[int]]]:
+    def _answers(
+        self, pair: Pair, ending: Ending, trim: bool, exact: bool
+    ) -> tuple[list[int], list[list[int]], list[list[int]]]:
         """Bare spaces that join the prompt, then the right and the wrong tokens at each answer position."""
         if not pair.answer:
             return [], [[]], [[]]

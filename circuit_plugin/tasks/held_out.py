@@ -51,7 +51,9 @@ def held_out(
             "Give other pairs, or measure these anyway with --all-pairs."
         )
     if left_out := len(test) - len(pairs):
-        test = replace(test, pairs=pairs, notes=(*test.notes, f"left out {counted(left_out, 'pair')} used in discovery"))
+        test = replace(
+            test, pairs=pairs, notes=(*test.notes, f"left out {counted(left_out, 'pair')} used in discovery")
+        )
     return train, test
 
 

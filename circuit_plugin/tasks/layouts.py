@@ -151,7 +151,7 @@ def _special_layout(
         return (plural, singular) if as_number(cells.get("plural"), "0 or 1") else (singular, plural)
 
     if year_column and dated and roles["answer"] in (None, "correct_idx") and roles["wrong_answer"] is None:
-        task, answers = replace(task, metric="prob_diff", exact_answers=True), years
+        task, answers = replace(task, metric="prob_diff"), years
     elif roles["answer"] == "answers_idx" and roles["wrong_answer"] == "corrupted_answers_idx":
         return replace(task, metric="prob_diff")  # EAP-IG's hypernyms: sets of different sizes.
     elif roles["answer"] is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +68,6 @@ def load_task(
         if whole_number("size", DEFAULT_SIZE if size is None else size) > MAX_PAIRS:
             raise InputError(f"size is {size:,}, and the limit is {MAX_PAIRS:,}. Ask for fewer pairs.")
         task = load_templates(path, size or DEFAULT_SIZE, corruption, whole_number("seed", seed, least=0))
-        origin: dict[str, Any] = {"size": len(task), **({"built_in": True} if path in builtin_tasks().values() else {})}
     else:
         if size is not None or corruption is not None:
             raise InputError(
@@ -80,7 +80,7 @@ def load_task(
         # A data frame may have been read from a CSV file, with its lists still written as text.
         typed = path.suffix.lower() in (".json", ".jsonl", ".parquet") if path else isinstance(source, list | tuple)
         task = to_task(path.name if path else "the table", records, columns, path and path.parent, chosen, typed)
-        origin = {"columns": dict(columns)} if columns else {}
+        task = replace(task, origin={"columns": dict(columns)}) if columns else task
     if isinstance(metric, str):
         choose("metric", metric, ("logit_diff", "prob_diff", "log_prob", "kl"))
     return replace(
@@ -91,8 +91,16 @@ def load_task(
         chat=chat,
         exact_answers=task.exact_answers if exact_answers is None else exact_answers,
         skip_unusable=skip_unusable,
-        origin=task.origin | origin,
     )
+
+
+def is_built_in(task: Task) -> bool:
+    return task.name in builtin_tasks() and task.origin.get("templates") == _templates_digest(task.name)
+
+
+@cache
+def _templates_digest(name: str) -> str:
+    return load_templates(builtin_tasks()[name], 1, None, 0).origin["templates"]
 
 
 def _find(source: str | os.PathLike[str]) -> Path:

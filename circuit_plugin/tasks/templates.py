@@ -70,7 +70,9 @@ def load_templates(path: Path, size: int, corruption: str | None, seed: int) -> 
     @cache
     def refit(tokenizer: Any) -> Task:
         words, notes = generator.suitable_words(tokenizer)
-        return replace(task, pairs=generator.pairs(size, seed, words, tokenizer), notes=notes)
+        return replace(
+            task, pairs=generator.pairs(size, seed, words, tokenizer), notes=notes, origin=origin | {"size": size}
+        )
 
     return replace(task, refit=refit)
 
