@@ -3,13 +3,16 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import circuit_plugin as cp
+from circuit_plugin.tasks.encoding import usable_task
 from pipelines.cli import main
 
 import planted
+import tiny
 
 ON = "--model training/step-2 --task pairs.csv"
 
@@ -91,6 +94,118 @@ def test_check_shows_tokens_rows_behaviour_and_cost(circuits):
         assert text in out
     code, out, _ = circuits(f"check {ON} --no-weights --json")
     assert code == 0 and json.loads(out)["behaviour"] is None and json.loads(out)["usable"] == 24
+
+
+def write_rows(name, rows):
+    Path(name).write_text("\n".join(map(json.dumps, rows)))
+
+
+def planted_rows(count=24, seed=0):
+    names = ("clean", "corrupted", "answer", "wrong_answer")
+    return [{name: getattr(pair, name) for name in names} for pair in planted.task(count, seed)]
+
+
+def test_check_tells_beating_the_wrong_answer_from_being_the_top_token(circuits):
+    # The model names the first word. In half of these rows that is neither the answer nor the wrong one.
+    rows, model = planted_rows(8), cp.load("training/step-2")
+    for row in rows[:4]:
+        ids = model.tokenizer("<s>" + row["clean"], return_tensors="pt").input_ids
+        logits = model.module(ids).logits[0, -1]
+        by_logit = sorted([" so", " at"], key=lambda word: -logits[model.tokenizer(word).input_ids[0]].item())
+        row["answer"], row["wrong_answer"] = by_logit
+    write_rows("half.jsonl", rows)
+    out = circuits("check --model training/step-2 --task half.jsonl")[1]
+    lines = {" ".join(line.split()).partition(" corrupted")[0] for line in out.splitlines()}
+    assert {"Answer beats wrong answer clean 100.0%", "Answer is top token clean 50.0%"} <= lines
+
+
+@pytest.mark.parametrize("copies", [1, 5])
+@pytest.mark.parametrize("metric", ["logit_diff", "kl"])
+def test_one_prompt_shows_no_behaviour_however_often_it_is_given(circuits, copies, metric):
+    write_rows("one.jsonl", planted_rows(1) * copies)
+    command = f"check --model training/step-2 --task one.jsonl --metric {metric}"
+    found, out = json.loads(circuits(f"{command} --json")[1])["behaviour"], circuits(command)[1]
+    assert (found["gap_interval"], found["present"]) == (None, None) and "no interval" in out and "UNKNOWN" in out
+
+
+def test_check_fails_a_task_that_cannot_be_split(circuits):
+    write_rows("tied.jsonl", [{**row, "corrupted": " Sam so so"} for row in planted_rows()])
+    on = "--model training/step-2 --task tied.jsonl"
+    code, out, _ = circuits(f"check {on} --no-weights")
+    assert code == 2 and "Cannot hold out" in out and "Cannot hold out" in circuits(f"discover {on} --out run")[2]
+    assert circuits(f"check {on} --no-weights --split-by clean")[0] == 0
+
+
+def test_check_shows_whole_characters_and_the_bytes_that_are_scored(circuits):
+    write_rows("cat.jsonl", [{"clean": " Mary 中\n", "answer": "猫"}])
+    out = circuits("check --model training/step-2 --task cat.jsonl --no-weights")[1]
+    assert r"<s>| Mary| |中(3)|\n|\xe7\x8c(2)" in out and r"'\xe7' then '\x8c' then '\xab', which is '猫'" in out
+
+
+def test_with_unusable_rows_the_commands_split_is_pythons(circuits):
+    rows = planted_rows()
+    for row in rows[2:12:3]:
+        row["corrupted"] += " so"
+    write_rows("some.jsonl", rows)
+    on = "--model training/step-2 --task some.jsonl"
+    found = json.loads(circuits(f"discover {on} --skip-unusable --method eap --edges 4 --out run --json")[1])
+    model, (train, test) = cp.load("training/step-2"), cp.load_task("some.jsonl", skip_unusable=True).split()
+    expected = cp.evaluate(model, test, cp.discover(model, train, "eap").top(4))
+    assert (found["kl"], found["pairs"], found["skipped"]) == (expected.kl, expected.pairs, 4)
+    assert json.loads(circuits(f"evaluate {on} --circuit run/circuit.json --json")[1])["kl"] == expected.kl
+
+
+def test_a_circuit_that_was_found_on_a_split_of_the_usable_rows_keeps_its_held_out_pairs(circuits):
+    model = cp.load("training/step-2")
+    train, test = usable_task(cp.load_task("uneven.csv", skip_unusable=True), model.tokenizer, model.config).split()
+    cp.discover(model, train, "eap").top(4).save("audited.json")
+    out = circuits("evaluate --model training/step-2 --task uneven.csv --circuit audited.json")[1]
+    assert f"{len(test)} held-out pairs" in out
+
+
+def test_later_commands_read_the_task_as_discovery_did(circuits):
+    rows = [{**row, "hard": row["clean"].replace(row["answer"][0], " Sam")} for row in planted_rows()]
+    for name in ("mine.jsonl", "renamed.jsonl"):
+        write_rows(name, rows)
+    options = "--column corrupted=hard --no-bos --metric prob_diff --exact-answers --seed 3"
+    on = "--model training/step-2 --task mine.jsonl"
+    found = json.loads(circuits(f"discover {on} {options} --method eap --edges 4 --out run --json")[1])
+    for task in (on, on.replace("mine", "renamed")):
+        again = json.loads(circuits(f"evaluate {task} --circuit run/circuit.json --json")[1])
+        assert (again["metric"], again["pairs"], again["differences"]) == (found["metric"], found["pairs"], [])
+    assert circuits(f"report run {on}")[0] == 0
+    assert cp.Study.load("run/study.json").data["result"]["metric"] == found["metric"]
+    given = json.loads(circuits(f"evaluate {on} --circuit run/circuit.json --bos --metric kl --json")[1])
+    assert (given["metric_name"], given["provenance"]["bos"]) == ("kl", "one BOS first")
+    planted.write_pairs(Path("other.csv"), 6, seed=5)
+    other = json.loads(
+        circuits("evaluate --model training/step-2 --task other.csv --circuit run/circuit.json --json")[1]
+    )
+    assert (other["metric_name"], other["provenance"]["bos"]) == ("logit_diff", "none added")
+
+
+def test_generated_pairs_are_generated_again_as_they_were(circuits):
+    lines = ['templates = [" {who} {a} {b}"]', 'answer = "{who}"', 'slots = { who = "names", a = "all", b = "all" }']
+    lines += ['corruptions = { verb = { a = "all" }, name = { who = "names" } }']
+    Path("made.toml").write_text("\n".join([*lines, f"words = {{ names = {planted.NAMES}, all = {tiny.WORDS} }}"]))
+    on = "--model training/step-2 --task made.toml"
+    found = circuits(f"discover {on} --size 20 --seed 2 --corruption name --method eap --edges 4 --out run --json")[1]
+    again = circuits(f"evaluate {on} --circuit run/circuit.json --json")[1]
+    assert json.loads(again)["provenance"] == json.loads(found)["provenance"]
+
+
+def test_the_pairs_that_found_a_circuit_are_left_out_even_of_an_edited_file(circuits):
+    model, rows = cp.load("training/step-2"), planted_rows(10)
+    cp.discover(model, cp.load_task(rows[:6]), "eap").top(4).save("found.json")
+    write_rows("more.jsonl", rows[::-1])
+    write_rows("same.jsonl", rows[:6])
+    on = "--model training/step-2 --task"
+    assert json.loads(circuits(f"evaluate --circuit found.json {on} more.jsonl --json")[1])["pairs"] == 4
+    assert "left out 6 pairs used in discovery" in circuits(f"report found.json {on} more.jsonl --out page")[1]
+    assert "faithfulness on 4 pairs" in circuits(f"compare found.json found.json {on} more.jsonl")[1]
+    code, _, err = circuits(f"evaluate --circuit found.json {on} same.jsonl")
+    assert code == 2 and "Every pair of same.jsonl helped" in err
+    assert json.loads(circuits(f"evaluate --circuit found.json {on} same.jsonl --all-pairs --json")[1])["pairs"] == 6
 
 
 @pytest.mark.parametrize("command", ["discover --help", f"discover {ON} --with mbi --out run", "features circuit"])

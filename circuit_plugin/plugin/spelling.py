@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from ..tasks.encoding import Doubt, Example
     from .experiment import Experiment
 
-FAR_LIKELIER = 100
+TIMES_SCORED, TIMES_A_GUESS = 20, 100
+"""How many times as likely the other spelling has to be, on the median row of a kind, to stop a run."""
 
 _LOG_PROBS: dict[str, np.ndarray] = {}
 """What models have answered, by a digest of their weights and the question."""
@@ -38,8 +39,8 @@ def refuse_unlikely_spelling(experiment: Experiment) -> None:
     for doubts in experiment.encoded.doubts:
         scored, other = _log_probs(experiment, doubts).reshape(-1, 2).T
         guess = -math.log(len(experiment.model.tokenizer)) * np.array([len(doubt.other_ids) for doubt in doubts])
-        margins = np.minimum(other - scored, other - guess)
-        if np.median(margins) > math.log(FAR_LIKELIER):
+        margins = np.minimum(other - scored - math.log(TIMES_SCORED), other - guess - math.log(TIMES_A_GUESS))
+        if np.median(margins) > 0:
             typical = int(np.argsort(margins)[len(margins) // 2])
             doubt, times = doubts[typical], math.exp(min(other[typical] - scored[typical], math.log(1e9)))
             raise InputError(

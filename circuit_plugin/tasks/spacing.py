@@ -1,7 +1,7 @@
 """Whether a space stands between a prompt and an answer that was written without one.
 
 The text often decides: an open quote, an elided article, a script without spaces. Where it only suggests, as in
-"play" + "ing", the rule's choice is put to the model (plugin/spelling.py).
+"hydro" + "gen", the rule's choice is put to the model (plugin/spelling.py).
 """
 
 from __future__ import annotations
@@ -23,6 +23,9 @@ _QUOTES = "\"'`“”„‘’ʼ«»"
 _APOSTROPHES = "'’ʼ"
 _CODE = re.compile(r"[A-Za-z]\w*[(\[]|\w_\w|[{};]\s*$|\w +[-+:]?= |^(import|def|from \S+ import|#include) ", re.M)
 _ABBREVIATION = re.compile(r"\W*((\w\.){2,}|(etc|vs|cf|approx|al|inc|ltd|co|jr|sr|bzw|ca)\.)|.*\.\.", re.IGNORECASE)
+# Endings that are never words: English suffixes and Korean particles.
+_SUFFIX = re.compile(r"(ing|ly|ness|tion|는|을|를|은|의|에|에서|에게|으로|입니다|이다)(?!\w)")
+_LOWER_CASE_PROSE = re.compile(r"(?:[a-z][a-z',.!?]* ){3,}(?!www)[a-z']+\.")
 _LOOK_BACK = 200
 
 
@@ -41,6 +44,8 @@ class Ending(NamedTuple):
         in_code = bool(_CODE.search(prompt[-_LOOK_BACK:]))
         if prompt.endswith(tuple(_QUOTES)):
             return cls(text, in_code, _closes_quote(prompt))
+        if not in_code and _LOWER_CASE_PROSE.fullmatch(prompt):
+            return cls(text, in_code, True)  # Here a small letter after a full stop starts a sentence.
         return cls(text, in_code, _precedent(prompt))
 
 
@@ -66,7 +71,7 @@ def needs_space(ending: Ending, answer: str) -> bool:
         return iskeyword(word)
     if word[-1] == "." and not _ABBREVIATION.fullmatch(word) and not word[:-1].isdigit():
         return not (ending.in_code or answer[0].islower())  # An attribute, a domain or a file's ending.
-    if word.endswith("::"):
+    if word.endswith("::") or (word[-1].isalpha() and _SUFFIX.match(answer)):
         return False
     return word[-1].isalnum() or word[-1] in _STOPS or unicodedata.category(word[-1]) in ("Pe", "So", "Sk")
 

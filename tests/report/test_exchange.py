@@ -14,6 +14,7 @@ from matplotlib.colors import to_hex
 
 import circuit_plugin as cp
 from circuit_plugin.cli.summary import out
+from circuit_plugin.graph.loading import as_circuit
 from circuit_plugin.report.picture import HURTS
 
 import planted
@@ -86,6 +87,49 @@ def test_their_query_heads_scores_add_up_and_half_a_shared_input_is_no_circuit(t
     assert ranking["input->a0.kv0<k>"] == 3 and ranking.circuit is None
     with pytest.raises(cp.InputError, match="only some of the heads"):
         cp.export(ranking, tmp_path / "a.csv")
+
+
+def their_file(folder, nodes, edges=(), heads=2):
+    stored = {"cfg": THEIRS["cfg"] | {"n_layers": 2, "n_heads": heads}, "nodes": nodes, "edges": dict(edges)}
+    (folder / "theirs.json").write_text(json.dumps(stored))
+    return folder / "theirs.json"
+
+
+def among(graph, nodes):
+    """The edges between these nodes, where no input is shared."""
+    return {x for x in graph.names(np.arange(len(graph))) if set(x.split("<")[0].split("->")) <= {*nodes, "logits"}}
+
+
+@pytest.mark.parametrize("first", [9.0, float("nan")])
+def test_a_file_of_node_scores_ranks_the_edges_among_its_best_nodes_first(tmp_path, first):
+    scores = {"input": first, "a1.h0": -5, "m0": 4, "a0.h1": 3, "m1": -2, "a0.h0": 1, "a1.h1": 0.5}
+    nodes = {name: {"in_graph": False, "score": score} for name, score in scores.items()}
+    ranking = cp.load_edges(their_file(tmp_path, nodes, {"m0->m1": {"score": 0.0, "in_graph": False}}))
+    for count in range(2, len(scores)):
+        expected = among(ranking.graph, list(scores)[:count])
+        assert set(ranking.top(len(expected)).edges) == expected
+    assert ranking["m0->a1.h0<v>"] == 4 and len(as_circuit(ranking)) == len(ranking)
+    ranking.save(tmp_path / "kept.parquet")
+    assert list(cp.load_edges(tmp_path / "kept.parquet")) == list(ranking)
+
+
+@pytest.mark.parametrize("member", [True, {"in_graph": True}, {"in_graph": 1}])
+def test_a_circuit_of_whole_nodes_has_the_edges_among_them(tmp_path, member):
+    ranking = cp.load_edges(their_file(tmp_path, dict.fromkeys(["input", "a0.h1", "m1"], member)))
+    assert set(as_circuit(ranking).edges) == among(ranking.graph, ["input", "a0.h1", "m1"])
+    with pytest.raises(cp.InputError, match="no scores, so it has no other size"):
+        as_circuit(ranking, 3)
+    grouped = cp.load_edges(
+        their_file(tmp_path, dict.fromkeys(["input", "a0.h1"], member), heads=4), tiny.model("llama")
+    )
+    assert {"input->a0.kv0<v>", "input->a0.h1<q>"} < set(grouped.circuit.edges) and len(grouped.circuit) == 5
+
+
+def test_a_file_of_scores_alone_is_no_empty_circuit_and_one_of_zeros_is_refused(tmp_path):
+    scored = their_file(tmp_path, {}, {"input->logits": {"score": 2, "in_graph": False}})
+    assert as_circuit(cp.load_edges(scored)).edges[0] == "input->logits"
+    with pytest.raises(cp.InputError, match="no scores, and no edge or node"):
+        cp.load_edges(their_file(tmp_path, {}, {"input->logits": {"score": 0, "in_graph": False}}))
 
 
 def test_a_submission_keeps_the_order_of_a_method_whose_scores_do_not_give_it(tmp_path):

@@ -7,11 +7,13 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import transformers
 
 import circuit_plugin as cp
 from circuit_plugin import InputError
-from circuit_plugin.tasks.encoding import usable_task
+from circuit_plugin.tasks.encoding import encode_usable, usable_task
 from circuit_plugin.tasks.storage import load_prompts, save_prompts
+from circuit_plugin.tasks.tokens import show
 
 import tiny
 
@@ -223,3 +225,68 @@ def test_a_list_in_a_cell_is_never_evaluated(tmp_path):
     marker = tmp_path / "ran"
     task = cp.load_task([{"clean": "a", "corrupted": "b", "answers_idx": f"[open({str(marker)!r}, 'w')]"}])
     assert "looks like a list" in task[0].problem and not marker.exists()
+
+
+@pytest.mark.parametrize(
+    "answer", [" [1]", "[1]", "[12]", " [1, 2]", "[x]", "{1}", '{"a": 1}', "[]", "[[0]]", "[None]"]
+)
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_brackets_alone_do_not_make_a_list(tmp_path, kind, answer):
+    row = {"clean": "As shown in", "answer": answer}
+    assert loaded(tmp_path, f"a.{kind}", delimited([row]) if kind == "csv" else json.dumps(row))[0].answer == (answer,)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "in_csv", "in_json"),
+    [
+        ("answer", '[" a", " b"]', (" a", " b"), (" a", " b")),
+        ("answer", '["key"]', ("key",), ('["key"]',)),
+        ("answer", '["a", "b"]', ("a", "b"), None),
+        ("answer", "[1, 2]", None, ("[1, 2]",)),
+        ("answer", "[Mary, Tom]", None, ("[Mary, Tom]",)),
+        ("answers", "[1, 2]", ("1", "2"), ("1", "2")),
+    ],
+)
+def test_a_list_that_is_written_as_text_is_one_where_nothing_else_can_be_meant(tmp_path, column, cell, in_csv, in_json):
+    row = {"clean": "a", column: cell}
+    for name, text, expected in [("a.csv", delimited([row]), in_csv), ("a.json", json.dumps(row), in_json)]:
+        (pair,) = loaded(tmp_path, name, text, metric="log_prob")
+        assert pair.answer == expected if expected else json.dumps([cell]) in pair.problem
+
+
+def scored(task):
+    """The first pair's prompt, answers and wrong answers, from their tokens."""
+    tokenizer = tiny.tokenizer()
+    example = encode_usable(task.fit(tokenizer), tokenizer, tiny.model().config).examples[0]
+    answers = [show(tokenizer, example[role][0]) for role in ("answers", "wrong_answers")]
+    return tokenizer.decode(example["clean"][1:]), *answers
+
+
+@pytest.mark.parametrize("years", ["1403, 1447, 14", "1698 1747 17", "from $ 1447 to $ 14", "1447-14"])
+def test_a_year_is_completed_however_the_prompt_lists_it(years):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([year for year in YEARS if len(tokenizer.tokenize(year)) > 1])
+    task = cp.load_task([{"clean": years, "corrupted": years, "correct_idx": 47}], ablation="zero")
+    (example,) = encode_usable(task, tokenizer, transformers.GPT2Config()).examples
+    assert (*show(tokenizer, example["wrong_answers"][0] + example["answers"][0]),) == YEARS
+    assert len(example["answers"][0]) == 52 and task.metric == "prob_diff"
+
+
+def test_a_plural_counts_only_with_a_singular_of_one_token(tmp_path):
+    (tmp_path / "combined_verb_list.csv").write_text("sing,plur\nmet,gave\nparks,park\nyear,years\n")
+    task = loaded(tmp_path, "a.csv", "clean,corrupted,group,plural\na it,a so,x,1\na to,a at,x,0\n")
+    assert scored(task) == ("a it", [" gave"], [" met", " year"])
+    assert scored(task[1:]) == ("a to", [" met", " year"], [" gave"])
+
+
+def test_answers_that_their_tools_score_as_written_get_no_space(tmp_path):
+    cluster = {"7": {"context": ["When", " Mary"], "answer": "s"}}
+    assert scored(loaded(tmp_path, "a.json", json.dumps(cluster))) == ("When Mary", ["s"], [])
+    choices, sums = LAYOUTS["MIB choices"][0], json.dumps(LAYOUTS["MIB arithmetic"][0]).replace("= ", "=")
+    assert scored(cp.load_task([choices], ablation="zero")) == ("Q A", ["B"], ["2"])
+    assert scored(cp.load_task([choices], ablation="zero", exact_answers=False)) == ("Q A ", ["B"], ["2"])
+    assert scored(loaded(tmp_path, "a.json", sums)) == ("1 + 2 =", ["3"], ["4"])
+
+
+def test_hypernyms_are_scored_by_their_total_probability(tmp_path):
+    assert loaded(tmp_path, "a.csv", LAYOUTS["EAP-IG hypernyms"][0]).metric == "prob_diff"
