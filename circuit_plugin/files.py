@@ -18,7 +18,7 @@ from .errors import InputError, WriteError
 type PathLike = str | os.PathLike[str]
 
 STORAGE_REMEDY = "Check the free space, the permissions and any limit on a file's size, and try again."
-_WRITE_FAILED = re.compile(r"inline_container\.cc|PytorchStreamWriter|\(os error \d+\)|disk I/O error|disk is full")
+_WRITE_FAILED = re.compile(r"iostream error|inline_container\.cc|\(os error \d+\)|disk I/O error|disk is full")
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the data inside the package; a checkout keeps it beside the package.

@@ -4,10 +4,12 @@ import logging
 import os
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from ..errors import InputError
 from ..files import STORAGE_REMEDY, storage_fault
@@ -18,7 +20,26 @@ from .discover import discover
 from .evaluate import evaluate
 from .exchange import compare, export, report
 
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    """Typer prints these itself, and they repeat what the user typed."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "format_message"):
+            message = printable(error.format_message())
+            error.format_message = lambda: message
+        raise
+
+
+class _Commands(TyperGroup):
+    parse_args = _printable_usage_errors()(TyperGroup.parse_args)
+    invoke = _printable_usage_errors()(TyperGroup.invoke)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Find, evaluate and audit the circuits behind a language model's behaviour.",
     no_args_is_help=True,
     add_completion=False,
