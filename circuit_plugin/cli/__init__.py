@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import TextIOWrapper
 from typing import Any
 
 import typer
@@ -52,6 +53,8 @@ app.add_typer(features.app, name="features")
 
 def run() -> None:
     """Whatever stops a command ends with a message and the exit code 2, since 1 means that a check failed."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal's encoding may lack a prompt's characters.
     make_record = logging.getLogRecordFactory()
 
     def printable_record(*arguments: Any, **options: Any) -> logging.LogRecord:

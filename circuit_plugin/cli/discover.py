@@ -83,7 +83,7 @@ def discover(
         def pairs(task: cp.Task) -> str:
             return Experiment(loaded, task).data_digest()
 
-        described = {name: file_digest(path) for name, path in files.items()}
+        described: dict[str, Any] = {name: file_digest(path) for name, path in files.items()}
         described |= {"unrelated": [*map(pairs, options["unrelated"])]} if "unrelated" in options else {}
         ranked = experiment_settings(Experiment(loaded, train, positions=positions).provenance())
         ranked |= {"split": train.origin["splits"], "method": method, "options": options | described}

@@ -93,7 +93,7 @@ class TaskOptions:
 
     def over(self, saved: TaskOptions) -> TaskOptions:
         """These options and, for any that was not given, the saved one."""
-        return replace(saved, **self._given() | {"column": [*(saved.column or ()), *(self.column or ())]})
+        return replace(replace(saved, **self._given()), column=[*(saved.column or ()), *(self.column or ())])
 
     def _given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

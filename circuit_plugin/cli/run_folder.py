@@ -132,7 +132,7 @@ def experiment_settings(provenance: dict[str, Any]) -> dict[str, Any]:
 def file_digest(path: Path | None) -> str | None:
     if path is not None and not path.is_file():
         raise InputError(f"There is no file {path}. Check the path.")
-    return path and _digest(path.read_bytes())
+    return None if path is None else _digest(path.read_bytes())
 
 
 def _digest(content: bytes) -> str:

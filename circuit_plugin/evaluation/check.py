@@ -174,7 +174,10 @@ def _sample(example: Example, tokenizer: Any, spans: tuple[str, ...]) -> dict[st
         "row": example["row"],
         "clean": show(tokenizer, example["clean"]),
         "corrupted": example["corrupted"] and show(tokenizer, example["corrupted"]),
-        "characters": {side: example[side] and joined(tokenizer, example[side]) for side in ("clean", "corrupted")},  # type: ignore[literal-required]
+        "characters": {
+            "clean": joined(tokenizer, example["clean"]),
+            "corrupted": joined(tokenizer, example["corrupted"] or []),
+        },
         "answer_text": "".join(text for text, _, _ in joined(tokenizer, [x[0] for x in example["answers"] if x])),
         "answers": [show(tokenizer, tokens) for tokens in example["answers"]],
         "wrong_answers": [show(tokenizer, tokens) for tokens in example["wrong_answers"]],

@@ -129,7 +129,8 @@ def load_labelled(source: Any, columns: Mapping[str, str] | None = None) -> Labe
     if unknown := set(given) - set(ROLES):
         raise InputError(f"columns names {listing(unknown)}. Its keys are text, label and spurious.")
     names = ROLES | given
-    records = _records(source, names["text"])
+    if not (records := _records(source, names["text"])):
+        raise InputError("The table of labelled texts has no rows. Give it one for each text.")
     found = {role: _column(records, role, each) for role, each in names.items()}
     for role, values in found.items():
         if values is None and (role != "spurious" or role in given):

@@ -165,7 +165,7 @@ def _held_out(pairs: Sequence[Pair], share: float, seed: int, by: str) -> list[b
     chosen = np.zeros(len(sizes), dtype=bool)
     for group in order:
         if abs(count + sizes[group] - wanted) < abs(count - wanted):
-            chosen[group], count = True, count + sizes[group]
+            chosen[group], count = True, count + int(sizes[group])
     if len(sizes) < 2 or not 0 < count < len(pairs) or abs(count - wanted) > 0.25 * len(pairs) + 1:
         raise InputError(
             f"Cannot hold out {share:.0%} of {len(pairs):,} pairs by {by}: {sizes.max():,} of them are tied "

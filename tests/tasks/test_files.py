@@ -269,7 +269,11 @@ def test_a_year_is_completed_however_the_prompt_lists_it(years):
     task = cp.load_task([{"clean": years, "corrupted": years, "correct_idx": 47}], ablation="zero")
     (example,) = encode_usable(task, tokenizer, transformers.GPT2Config()).examples
     assert (*show(tokenizer, example["wrong_answers"][0] + example["answers"][0]),) == YEARS
-    assert len(example["answers"][0]) == 52 and task.metric == "prob_diff"
+    assert (
+        tokenizer.decode(example["clean"][1:]) == years
+        and len(example["answers"][0]) == 52
+        and task.metric == "prob_diff"
+    )
 
 
 def test_a_plural_counts_only_with_a_singular_of_one_token(tmp_path):
