@@ -84,6 +84,8 @@ def command(monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(steps(page))], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, folder, command):
     names = {} if page.name in ("README.md", "walkthrough.md") else manual.names()
+    if page.name == "walkthrough.md":  # It makes this folder itself.
+        shutil.rmtree("tuned")
     for number, (language, text) in enumerate(steps(page)):
         if any(re.search(pattern, text) for pattern in NOT_RUN):
             continue
@@ -116,6 +118,7 @@ def test_nothing_is_excepted_in_vain():
 def test_an_example_runs(script, folder, command, monkeypatch, capsys):
     arguments, expected = EXAMPLES[script.stem]
     if script.stem == "induction":  # Another process would spend its time on imports.
+        pytest.importorskip("dagster")  # Its import runs programs.
         monkeypatch.setattr(subprocess, "run", lambda words, check: subprocess.CompletedProcess(words, command(words)))
     for _ in range(2 if script.stem == "shift" else 1):
         monkeypatch.setattr(sys, "argv", [str(script), *arguments])

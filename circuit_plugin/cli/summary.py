@@ -3,10 +3,10 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
 from rich.table import Table
 
 from ..errors import counted, listing
+from ..progress import Terminal
 from ..report.words import pairs_tested
 
 if TYPE_CHECKING:
@@ -14,11 +14,14 @@ if TYPE_CHECKING:
 
 TOP_EDGES = 10
 
-out = Console(markup=False, emoji=False, highlight=False)
+out = Terminal()
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False))
+    try:
+        print(json.dumps(value, allow_nan=False), flush=True)
+    except BrokenPipeError:
+        out.on_broken_pipe()
 
 
 def print_facts(facts: dict[str, str]) -> None:
@@ -34,13 +37,14 @@ def _faithfulness(value: float | None) -> str:
     return "none: the model does not show this behaviour" if value is None else f"{value:.3f}"
 
 
-def print_result(result: dict[str, Any], circuit: Circuit | None) -> None:
-    """`result` is `Result.to_dict()`. With its circuit, the top edges are listed too."""
+def print_result(result: dict[str, Any], circuit: Circuit | None, verdict: str = "") -> None:
+    """`result` is `Result.to_dict()`. With its circuit, the top edges are listed too. `verdict` is a study's."""
     provenance, found = result["provenance"], result["discovery"]
     task, ablation = provenance["task"], provenance["ablation"]
     empty = "corrupted" if ablation == "corrupted" else f"all {ablation}-ablated"
     asked = "" if result["edges_asked"] is None else f" ({result['edges_asked']:,} asked for)"
     facts = {
+        "Verdict": verdict,
         "Model": provenance["model"]["name"],
         "Task": f"{task['name']}, {pairs_tested(found, provenance)}, {ablation} ablation",
         "Method": f"{found['method']}, on {found['task']['pairs']:,} pairs" if "method" in found else "",
@@ -56,6 +60,7 @@ def print_result(result: dict[str, Any], circuit: Circuit | None) -> None:
         facts["Faithfulness"] += " (95% interval {:.3f} to {:.3f})".format(*ends)
     if result["over_optimised"]:
         facts["Faithfulness"] += ": over-optimised. Far above 1 is less like the model, not better"
+    facts["Agreement"] = f"the likeliest token is the model's on {result['agreement']:.0%} of the pairs"
     for other in result["unrelated"]:
         facts[f"  on {other['task']}"] = _faithfulness(other["faithfulness"])
     if skipped := task["skipped_rows"]:
@@ -70,7 +75,8 @@ def print_result(result: dict[str, Any], circuit: Circuit | None) -> None:
         runs = {"model": "model", "circuit": "circuit", empty: "empty"}
         print_facts({f"  {name}": listing(map(repr, sample[key])) for name, key in runs.items()})
     if not result["edges"]:
-        out.print("\nThe circuit is empty: none of its edges leads from the input to the logits. Ask for more.")
+        if not verdict:
+            out.print(f"\nThe circuit is empty: {found.get('why_empty', 'it has no edges')}.")
     elif circuit is not None and circuit.scores is not None:
         out.print(f"\nTop edges, by {found.get('ranked_by', 'score')}", style="bold")
         best = circuit.graph.names(circuit.indices[:TOP_EDGES])

@@ -151,7 +151,7 @@ def test_the_command_pauses_for_the_review(circuits, files):
     assert code == 0 and "2 features, chosen by review" in out and "balanced data" in out
     assert sorted(cp.Debiased.load("run/probe.safetensors").removed) == GENDER
     save_file({"weight": torch.eye(24)[2:3] - torch.eye(24)[3:4]}, "mine.safetensors")
-    own = json.loads(circuits(f"{command} --probe mine.safetensors --site r0 --json")[1])
+    own = json.loads(circuits(f"{command} --probe mine.safetensors --site r0 --force --json")[1])
     assert own["accuracy"]["original"]["worst_group"] == 1
 
 
