@@ -10,8 +10,8 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 
 import circuit_plugin as cp
-from circuit_plugin.features.names import hook_of_site
-from circuit_plugin.features.training import default_sites, sample_prompts
+from circuit_plugin.features.bases.names import hook_of_site
+from circuit_plugin.features.bases.training import default_sites, sample_prompts
 
 from .measure import DATA, PYTHIA, Figures, plain_pass, ratio, timed
 

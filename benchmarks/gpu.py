@@ -79,17 +79,21 @@ def costs(settings: dict[str, Any], device: torch.device) -> Figures:
         with torch.no_grad():
             model.module(ids, logits_to_keep=1, use_cache=False).logits[0, 0, 0].item()
 
-    unit = statistics.median(timed(forward)[0] for _ in range(7))
+    forward_seconds = statistics.median(timed(forward)[0] for _ in range(7))
 
     def cost(work: Callable[[], object], repeats: int) -> Figures:
         gc.collect()
         torch.accelerator.reset_peak_memory_stats()
         seconds = statistics.median(timed(work)[0] for _ in range(repeats))
-        return {"seconds": seconds, "F": seconds / unit, "peak_GB": torch.accelerator.max_memory_allocated() / 1e9}
+        return {
+            "seconds": seconds,
+            "F": seconds / forward_seconds,
+            "peak_GB": torch.accelerator.max_memory_allocated() / 1e9,
+        }
 
     discover = partial(cp.discover, model, task)
     circuit = discover("eap").fill(EDGES)
-    figures: Figures = {"edges": len(model.graph), "F_seconds": unit}
+    figures: Figures = {"edges": len(model.graph), "F_seconds": forward_seconds}
     figures["eap"] = cost(partial(discover, "eap"), 3)
     figures["eap-ig"] = cost(partial(discover, "eap-ig"), 1)
     figures["evaluate"] = cost(partial(cp.evaluate, model, task, circuit), 3)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import circuit_plugin as cp
 
-from .measure import unit
+from .measure import forward_seconds
 
 NOUNS = [
     *("dog", "cat", "boy", "girl", "car", "house", "book", "tree", "road"),
@@ -45,7 +45,7 @@ class Inputs:
         ranking.top(300).save(self.folder / "circuit.json")
         if with_saes:
             cp.train_saes(self.model, self.folder / "saes", self.folder / "train.csv", **SAES)  # type: ignore[arg-type]
-        return unit(self.model, self.halves[0])
+        return forward_seconds(self.model, self.halves[0])
 
     @cached_property
     def model(self) -> cp.Model:

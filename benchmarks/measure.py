@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import circuit_plugin as cp
-from circuit_plugin.plugin.experiment import Experiment
+from circuit_plugin.runner.experiment import Experiment
 
 from .processes import GIGABYTES_PER_RSS
 
@@ -49,7 +49,7 @@ def plain_pass(model: cp.Model, task: cp.Task) -> Callable[[], None]:
     return run
 
 
-def unit(model: cp.Model, task: cp.Task) -> float:
+def forward_seconds(model: cp.Model, task: cp.Task) -> float:
     """F in seconds: the median of three passes."""
     run = plain_pass(model, task)
     return statistics.median(timed(run)[0] for _ in range(3))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import circuit_plugin as cp
-from circuit_plugin.plugin.experiment import Experiment
+from circuit_plugin.runner.experiment import Experiment
 
 from .measure import GPT2, Figures, reference_pairs
 from .speed import mask_step, speed

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import circuit_plugin as cp
-from circuit_plugin.plugin.experiment import Experiment
+from circuit_plugin.runner.experiment import Experiment
 
-from .measure import GPT2, PYTHIA, Figures, reference_pairs, timed, unit
+from .measure import GPT2, PYTHIA, Figures, forward_seconds, reference_pairs, timed
 
 SIZES = (100, 300, 1000)
 ACDC_PAIRS = 32
@@ -36,7 +36,7 @@ def methods(*chosen: str) -> Figures:
     print("| Task | Method | KL at 100 | 300 | 1,000 | Own edges, KL | Edge AUC | Pessimistic | Node AUC | F |")
     for name in [task for task in tasks if task in chosen] or tasks:
         (train, test), published = tasks[name], cp.published_circuit(name)
-        forward = unit(model, train)
+        forward = forward_seconds(model, train)
         for method in [method for method in OPTIONS if method in chosen] or OPTIONS:
             pairs = train[:ACDC_PAIRS] if "acdc" in method else train
             seconds, ranking = timed(partial(cp.discover, model, pairs, method, **OPTIONS[method]))

@@ -6,13 +6,13 @@ from tempfile import TemporaryDirectory
 
 import circuit_plugin as cp
 
-from .measure import GPT2, Figures, plain_pass, ratio, reference_pairs, timed, unit
+from .measure import GPT2, Figures, forward_seconds, plain_pass, ratio, reference_pairs, timed
 
 
 def report() -> Figures:
     """GPT-2 on the reference pairs, ranked by EAP-IG. With Chromium on the PATH, also the time to open a page."""
     model, (train, test) = cp.load(GPT2), reference_pairs()
-    ranking, forward = cp.discover(model, train, "eap-ig"), unit(model, test)
+    ranking, forward = cp.discover(model, train, "eap-ig"), forward_seconds(model, test)
     with TemporaryDirectory() as folder:
         alone, _ = timed(partial(cp.evaluate, model, test, ranking.top(300)))
         whole, _ = timed(lambda: cp.study(model, test, ranking, circuit=300).save(folder))  # with its imports

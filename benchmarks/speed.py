@@ -9,13 +9,24 @@ from functools import partial
 
 import circuit_plugin as cp
 
-from .measure import DATA, GPT2, SMOLLM, Figures, peak_gigabytes, plain_pass, ratio, reference_pairs, timed, unit
+from .measure import (
+    DATA,
+    GPT2,
+    SMOLLM,
+    Figures,
+    forward_seconds,
+    peak_gigabytes,
+    plain_pass,
+    ratio,
+    reference_pairs,
+    timed,
+)
 
 
 def speed() -> Figures:
     """GPT-2 on the reference pairs: agreement with independent tools, and time."""
     model, (train, test) = cp.load(GPT2), reference_pairs()
-    figures: Figures = {"F_seconds": unit(model, train)}
+    figures: Figures = {"F_seconds": forward_seconds(model, train)}
     forward = plain_pass(model, train)
     with gzip.open(DATA / "gpt2_ioi_scores.csv.gz", "rt") as file:
         scores = list(csv.DictReader(file))
@@ -69,7 +80,7 @@ def mask_step() -> Figures:
         "new": (seconds(many, 36) - seconds(many, 12)) / 24,
         "kept": (seconds(train[:8], 28) - seconds(train[:8], 4)) / 24,
     }
-    forward = unit(model, train)
+    forward = forward_seconds(model, train)
     return {f"step_on_{name}_pairs_F": value / forward for name, value in each.items()}
 
 

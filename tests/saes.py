@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from circuit_plugin.features.names import hook_of_site
+from circuit_plugin.features.bases.names import hook_of_site
 
 CLASSES = {"standard": "StandardSAE", "gated": "GatedSAE", "topk": "TopKSAE", "jumprelu": "JumpReLUSAE"}
 

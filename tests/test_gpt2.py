@@ -11,7 +11,7 @@ import circuit_plugin as cp
 from benchmarks.measure import DATA, GPT2, reference_pairs
 from circuit_plugin.methods.job import Job
 from circuit_plugin.methods.prior import prior
-from circuit_plugin.plugin.experiment import Experiment
+from circuit_plugin.runner.experiment import Experiment
 from circuit_plugin.tasks.loading import builtin_tasks
 
 import slow

@@ -11,7 +11,7 @@ from .prompts import PARTS
 from .store import Entry, Facts, digest
 
 if TYPE_CHECKING:
-    from ..plugin.activations import Activations
+    from ..runner.cache import Activations
     from .audit import Audit
     from .partition import Partition
 
@@ -46,7 +46,7 @@ class Cache:
         return self.entry.ensure(self._record)
 
     def open(self) -> Activations:
-        from ..plugin.activations import Activations
+        from ..runner.cache import Activations
 
         self.ensure()
         return Activations(self.folder)
@@ -71,7 +71,7 @@ class Cache:
                 _delete(audit, folder)
 
     def _record(self, _: Path) -> Facts:
-        from ..plugin.activations import record_activations
+        from ..runner.recording import record_activations
 
         weights = self.partition.weights
         given = [method.options for method in self.partition.audit.methods.values()]

@@ -16,8 +16,8 @@ from .store import Entry, Facts, digest
 from .weights import served_as
 
 if TYPE_CHECKING:
+    from ..features.debiasing.shift import Shift
     from ..features.model import FeatureModel
-    from ..features.shift import Shift
     from .partition import Partition
 
 CODE = ("audit/features.py", "engine", "evaluation", "features", "graph", "models", "plugin", "tasks")
@@ -49,7 +49,7 @@ class FeatureSteps:
         folder = store.folder / "saes" / key
 
         def make(_: Path) -> Facts:
-            from ..features.training import train_saes
+            from ..features.bases.training import train_saes
 
             given = options.model_dump(include=set(TRAINING_KEYS) - {"texts"})
             for left in list(folder.glob("*/*.safetensors")) if folder.exists() else ():  # by a run that was killed
@@ -65,7 +65,7 @@ class FeatureSteps:
         return facts["files"], {"folder": str(folder)}, reused
 
     def feature_circuit(self) -> Outcome:
-        from ..features.circuit import FeatureCircuit
+        from ..features.circuits.circuit import FeatureCircuit
         from ..report.pages import write_feature_report
 
         partition, options = self.partition, self.settings.feature_circuit
@@ -113,7 +113,7 @@ class FeatureSteps:
 
     def shift(self) -> Outcome:
         """Waits, with no result, until the review has a decision."""
-        from ..features.review import read_review
+        from ..features.debiasing.review import read_review
 
         options = self.settings.shift
         assert options is not None
@@ -127,7 +127,7 @@ class FeatureSteps:
         removed = sorted(name for name, word in decisions.items() if word == "remove")
 
         def make(path: Path) -> Facts:
-            from ..features.shift import Selection
+            from ..features.debiasing.shift import Selection
 
             job, (test, balanced) = self._shift(ranked), (self._labelled(name) for name in ("test", "balanced"))
             chosen = Selection(tuple(removed), "by review", frozenset(decisions))
@@ -246,9 +246,9 @@ class FeatureSteps:
         return getattr(options, key) and load_labelled(self._path(getattr(options, key)), options.columns)
 
     def _shift(self, ranked: Facts | None = None) -> Shift:
-        from ..features.circuit import FeatureRanking
-        from ..features.probe import Probe
-        from ..features.shift import Shift
+        from ..features.circuits.circuit import FeatureRanking
+        from ..features.debiasing.probe import Probe
+        from ..features.debiasing.shift import Shift
 
         options: Any = self.settings.shift
         train, probe = self._labelled("train"), ranked and Probe.from_dict(ranked["probe"])
@@ -268,7 +268,7 @@ class FeatureSteps:
 
 
 def _has_decisions(review: Path) -> bool:
-    from ..features.review import read_review
+    from ..features.debiasing.review import read_review
 
     try:
         return review.exists() and bool(read_review(review, None))

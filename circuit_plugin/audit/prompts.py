@@ -28,7 +28,7 @@ class Split:
     def write(self, part: str, path: Path) -> Facts:
         """Later steps are keyed by these facts, and so outlive a change to the task that leaves them alone."""
         from ..models.loading import placement, tokenizer_digest, weight_bytes
-        from ..plugin.budget import recorded_width
+        from ..runner.memory import recorded_width
         from ..tasks.encoding import distinct_prompts, encode_usable
 
         task = self.parts[part]

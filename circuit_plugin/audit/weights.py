@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
-from ..remote.server import Server
+from ..runner.ndif.server import Server
 from .folders import MODEL_FILES, is_among
 from .store import digest
 

@@ -69,7 +69,7 @@ def discover(
     method_options(method, options)
 
     with alone_in(out):
-        from ..plugin.experiment import Experiment
+        from ..runner.experiment import Experiment
         from ..tasks.encoding import checked_task
         from ..tasks.held_out import prompt_marks
 

@@ -8,9 +8,9 @@ from ..errors import counted, listing
 from .summary import TOP_EDGES, out, print_facts
 
 if TYPE_CHECKING:
+    from ..features.bases.fit import Fit
     from ..features.behaviours import Behaviour
-    from ..features.circuit import FeatureCircuit
-    from ..features.fit import Fit
+    from ..features.circuits.circuit import FeatureCircuit
 
 
 def _share(value: float | None, pattern: str = ".3f") -> str:

@@ -15,12 +15,8 @@ from .batch import Batch, unscored
 from .record import Recording
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from jaxtyping import Float
 
-    from ..tasks.encoding import Example
-    from .bench import Bench, State
     from .network import Network
 
     type Means = list[Float[Tensor, "pos width"]]
@@ -41,23 +37,6 @@ def sum_by_position(net: Network, prompts: list[list[int]]) -> Means:
     batch, outputs = record_prompts(net, prompts)
     real = batch.real_tokens()[..., None]
     return [batch.spread(output).to(net.dtype).where(real, 0).sum(0) for output in outputs]
-
-
-def add_up(bench: Bench, state: State) -> Iterator[None]:
-    """Work that leaves in `state`, under its number, each sender's sum over the clean prompts at each position."""
-    net = bench.net
-    for index, zero in enumerate(zeros(net, max(len(example["clean"]) for example in bench.examples))):
-        state[str(index)] = torch.as_tensor(state.get(str(index), zero), device=net.device)
-
-    def add(examples: list[Example]) -> Means:
-        prompts = [example["clean"] for example in examples]
-        return sum_by_position(net, prompts) if bench.cache is None else bench.cache.sum_by_position(net, prompts)
-
-    for indices, sums in bench.map(state, add):
-        for index, more in enumerate(sums):
-            state[str(index)][: len(more)] += more
-        bench.advance(len(indices))
-        yield None
 
 
 def zeros(net: Network, positions: int) -> Means:

@@ -68,19 +68,19 @@ class Batch:
         self.n_live = len(live)
         self.n_answers = sum(len(example["positions"]) for example in examples)
         self.spans = [span for _, span, _, _ in live]
-        places = [(pair, position) for _, _, pair, position in live]
-        row_at = {place: row for row, place in enumerate(places)}
+        cells = [(pair, position) for _, _, pair, position in live]
+        row_at = {cell: row for row, cell in enumerate(cells)}
         prefixes: dict[tuple[int, int], int] = {}
         for pair, example in enumerate(examples):
             row = -1
             for position in range(starts[pair]):
-                row = prefixes.setdefault((row, example["clean"][position]), len(places))
-                if row == len(places):
-                    places.append((pair, position))
+                row = prefixes.setdefault((row, example["clean"][position]), len(cells))
+                if row == len(cells):
+                    cells.append((pair, position))
                 row_at[pair, position] = row
-        self.n_rows = len(places)
-        self.pair, self.position = torch.tensor(places, device=device).T
-        self.places = self.pair * self.width + self.position
+        self.n_rows = len(cells)
+        self.pair, self.position = torch.tensor(cells, device=device).T
+        self.cells = self.pair * self.width + self.position
         # Padding repeats its own pair's last row, so that one pair's overflow cannot reach another.
         spread = [
             row_at[pair, min(position, len(example["clean"]) - 1)]
@@ -89,7 +89,7 @@ class Batch:
         ]
         self._spread = torch.tensor(spread, device=device)
 
-        scored = [(examples[pair], examples[pair]["positions"].index(at)) for pair, at in places[: self.n_answers]]
+        scored = [(examples[pair], examples[pair]["positions"].index(at)) for pair, at in cells[: self.n_answers]]
         marks = [
             [(row, token) for row, (example, at) in enumerate(scored) for token in example[kind][at]]  # type: ignore[literal-required]
             for kind in ("answers", "wrong_answers")
@@ -110,8 +110,8 @@ class Batch:
         return rows.index_select(0, self._spread.to(rows.device)).unflatten(0, (self.size, self.width))
 
     def gather(self, tokens: Shaped[Tensor, "pair_pos ..."], count: int) -> Shaped[Tensor, "row ..."]:
-        """The first `count` rows, from values for every place in the batch."""
-        return tokens.index_select(0, self.places[:count].to(tokens.device))
+        """The first `count` rows, from values for every cell of the batch."""
+        return tokens.index_select(0, self.cells[:count].to(tokens.device))
 
     def segments(self, count: int) -> list[tuple[int, int, int]]:
         """The first `count` rows as runs of one span: (span, start, stop)."""

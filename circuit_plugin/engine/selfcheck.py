@@ -72,8 +72,8 @@ def _plain(net: Network, batch: Batch, prompts: list[list[int]]) -> tuple[Tensor
         return [net.final_norm.input[0], net.model.output.logits[0]]
 
     runs = [net.trace(torch.tensor([ids]), forward, unembed=True) for ids in prompts]
-    places = torch.stack([batch.pair, batch.position], 1)[: batch.n_answers].tolist()
-    residual, logits = (torch.stack([runs[pair][part][at] for pair, at in places]) for part in (0, 1))
+    cells = torch.stack([batch.pair, batch.position], 1)[: batch.n_answers].tolist()
+    residual, logits = (torch.stack([runs[pair][part][at] for pair, at in cells]) for part in (0, 1))
     return residual.to(net.device, net.dtype), logits.to(net.device, net.dtype)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
-from .places import place_of
+from .site_names import layer_and_kind
 from .walk import Walk
 
 if TYPE_CHECKING:
@@ -98,5 +98,5 @@ def read_sites(net: Network, batch: Batch, sites: list[str]) -> dict[str, Tensor
         return x
 
     with torch.no_grad():
-        run_sites(net, batch, keep, layers=1 + max(place_of(site)[0] for site in sites))
+        run_sites(net, batch, keep, layers=1 + max(layer_and_kind(site)[0] for site in sites))
     return values

@@ -18,8 +18,8 @@ from ..engine.sites import whole_batch
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-    from ..engine.bench import Bench, State
-    from ..plugin.experiment import Experiment
+    from ..runner.experiment import Experiment
+    from ..runner.worker import State, Worker
 
 
 def attention(
@@ -30,9 +30,9 @@ def attention(
     return experiment.subset([0]).run("Reading attention", _patterns, arguments, ablates=False)["patterns"]
 
 
-def _patterns(bench: Bench, state: State, heads: list[tuple[int, int]], queries: int) -> Iterator[None]:
-    net, end = bench.net, bench.examples[0]["positions"][0] + 1
-    batch, d_head = whole_batch(net, bench.examples), net.layers[0].d_head
+def _patterns(worker: Worker, state: State, heads: list[tuple[int, int]], queries: int) -> Iterator[None]:
+    net, end = worker.net, worker.examples[0]["positions"][0] + 1
+    batch, d_head = whole_batch(net, worker.examples), net.layers[0].d_head
     vectors = record(net, batch).qkv
 
     def marked(start: int) -> torch.Tensor:

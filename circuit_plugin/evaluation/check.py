@@ -15,10 +15,10 @@ from ..engine.cpu import memory_available
 from ..errors import InputError, choose, whole_number
 from ..models.architecture import candidates
 from ..models.loading import has_weights, load_config, load_tokenizer, placement, weight_bytes, weightless
-from ..plugin.budget import token_bytes
-from ..plugin.cost import Cost, estimate
-from ..plugin.experiment import Experiment, check_inputs
 from ..plugin.loading import load
+from ..runner.cost import Cost, estimate
+from ..runner.experiment import Experiment, check_inputs
+from ..runner.memory import token_bytes
 from ..tasks.encoding import Encoded, Example, encode
 from ..tasks.metrics import Metric, Target, find_metric
 from ..tasks.task import WAYS_TO_SPLIT, Task
@@ -28,7 +28,7 @@ from .result import has_behaviour, mean_interval
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ..engine.bench import Bench, State
+    from ..runner.worker import State, Worker
     from ..tasks.metrics import MetricFunction
 
 SHOWN_PAIRS = 3
@@ -196,20 +196,20 @@ def top_token_mistakes(logits: Tensor, target: Target) -> Tensor:
     return (right <= rival).to(logits.dtype)
 
 
-def _score(bench: Bench, state: State) -> Iterator[None]:
+def _score(worker: Worker, state: State) -> Iterator[None]:
     """Work that fills a table of each pair's metric, clean and ablated, and then of both kinds of mistake."""
-    net = bench.net
-    state.setdefault("table", np.zeros((6, len(bench.examples))))
+    net = worker.net
+    state.setdefault("table", np.zeros((6, len(worker.examples))))
 
     def work(batch: Batch) -> Tensor:
-        ablated = bench.ablated(batch)
-        runs = [net.logits(x) for x in (bench.clean_residual(batch, ablated), ablated.inputs[-1])]
-        metrics = bench.metric, Metric(mistakes), Metric(top_token_mistakes)
+        ablated = worker.ablated(batch)
+        runs = [net.logits(x) for x in (worker.clean_residual(batch, ablated), ablated.inputs[-1])]
+        metrics = worker.metric, Metric(mistakes), Metric(top_token_mistakes)
         values = torch.stack([batch.score(metric, logits, runs[0]) for metric in metrics for logits in runs])
-        bench.refuse_non_finite(batch, values.isfinite().all(0))
+        worker.refuse_non_finite(batch, values.isfinite().all(0))
         return values
 
-    for indices, values in bench.batches(state, work):
+    for indices, values in worker.batches(state, work):
         state["table"][:, indices] = values.cpu().numpy()
         yield None
 

@@ -15,8 +15,8 @@ from ..engine.patch import patch
 from ..engine.plan import Plan
 from ..errors import InputError, choose, listing
 from ..graph import Circuit
-from ..plugin.budget import token_bytes
-from ..plugin.experiment import Experiment, task_list
+from ..runner.experiment import Experiment, task_list
+from ..runner.memory import token_bytes
 from ..tasks.metrics import KL, Metric, Target
 from ..tasks.tokens import show
 from .result import Result
@@ -24,8 +24,8 @@ from .result import Result
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-    from ..engine.bench import Bench, State
     from ..plugin.model import Model
+    from ..runner.worker import State, Worker
     from ..tasks.task import Task
 
 SHOWN_PAIRS = 5
@@ -107,30 +107,32 @@ def disagrees(logits: Tensor, target: Target) -> Tensor:
     return (target.model_logits.gather(1, logits.argmax(1, keepdim=True))[:, 0] < target.model_logits.amax(1)).float()
 
 
-def _measure(bench: Bench, state: State, circuits: list[np.ndarray | None]) -> Iterator[None]:
+def _measure(worker: Worker, state: State, circuits: list[np.ndarray | None]) -> Iterator[None]:
     """Work that fills a table of each pair's metric, KL and disagreements with the model's likeliest token.
 
     Its rows are for the model, the empty circuit, then each of these. A circuit is its table of the finest graph's
     edges, or None if it has them all.
     """
-    net, runs = bench.net, 2 + len(circuits)
-    plans = [None if kept is None else Plan(net, kept, bench.real) for kept in circuits]
-    state.setdefault("table", np.zeros((runs, 3, len(bench.examples))))
+    net, runs = worker.net, 2 + len(circuits)
+    plans = [None if kept is None else Plan(net, kept, worker.real) for kept in circuits]
+    state.setdefault("table", np.zeros((runs, 3, len(worker.examples))))
     state.setdefault("top", np.zeros((runs, SHOWN_PAIRS, TOP_TOKENS), dtype=np.int64))
-    shown = {id(example): index for index, example in enumerate(bench.examples[:SHOWN_PAIRS])}
+    shown = {id(example): index for index, example in enumerate(worker.examples[:SHOWN_PAIRS])}
 
     def work(batch: Batch) -> Float[Tensor, "run value pair"]:
-        ablated = bench.ablated(batch)
-        model_logits = net.logits(bench.clean_residual(batch, ablated))
+        ablated = worker.ablated(batch)
+        model_logits = net.logits(worker.clean_residual(batch, ablated))
         pairs = [pair for pair, example in enumerate(batch.examples) if id(example) in shown]
         rows = [int((batch.pair == pair).nonzero()[0]) for pair in pairs]
         found: list[Tensor] = []
 
         def add(logits: Tensor) -> None:
-            places = [shown[id(batch.examples[pair])] for pair in pairs]
-            state["top"][len(found), places] = logits[rows].topk(TOP_TOKENS).indices.cpu().numpy()
+            slots = [shown[id(batch.examples[pair])] for pair in pairs]
+            state["top"][len(found), slots] = logits[rows].topk(TOP_TOKENS).indices.cpu().numpy()
             found.append(
-                torch.stack([batch.score(each, logits, model_logits) for each in (bench.metric, KL, Metric(disagrees))])
+                torch.stack(
+                    [batch.score(each, logits, model_logits) for each in (worker.metric, KL, Metric(disagrees))]
+                )
             )
 
         add(model_logits)
@@ -141,10 +143,10 @@ def _measure(bench: Bench, state: State, circuits: list[np.ndarray | None]) -> I
             else:
                 add(net.logits(patch(net, batch, ablated, plan, torch.from_numpy(kept).to(net.device, net.dtype))))
         values = torch.stack(found)
-        bench.refuse_non_finite(batch, values.isfinite().all(0).all(0))
+        worker.refuse_non_finite(batch, values.isfinite().all(0).all(0))
         return values
 
-    for indices, values in bench.batches(state, work):
+    for indices, values in worker.batches(state, work):
         state["table"][:, :, indices] = values.cpu().numpy()
         yield None
 

@@ -29,15 +29,15 @@ def percent(share: float) -> str:
     return f"{figure(100 * share, 0)}%"
 
 
-def verdict(result: Figures, random: list[Figures], unit: str = "edge") -> Verdict:
+def verdict(result: Figures, random: list[Figures], noun: str = "edge") -> Verdict:
     """`random` has the figures of the circuit's random controls."""
-    share, count = result["faithfulness"], result[f"{unit}s"]
+    share, count = result["faithfulness"], result[f"{noun}s"]
     if share is None:
         return Verdict("bad", "The model does not show this behaviour, so there is no circuit to find")
     if not count:
         why = result.get("discovery", {}).get("why_empty")
-        return Verdict("bad", f"The circuit is empty: {why}" if why else f"The circuit is empty. Ask for more {unit}s")
-    these = f"These {count:,} {unit}s" if count > 1 else f"This {unit}"
+        return Verdict("bad", f"The circuit is empty: {why}" if why else f"The circuit is empty. Ask for more {noun}s")
+    these = f"These {count:,} {noun}s" if count > 1 else f"This {noun}"
     carry, overshoot, do = ("carry", "overshoot", "do") if count > 1 else ("carries", "overshoots", "does")
     if share > OVER_OPTIMISED:
         how_far = f"{percent(share)} of the behaviour"

@@ -1,1 +1,4 @@
-"""Circuits of sparse-autoencoder features, SHIFT, and behaviours found in raw text. The only importer of sae_lens."""
+"""Work on features: the directions into which a basis, such as an SAE, splits a site's vector.
+
+`bases` loads and attaches them, `circuits` ranks and evaluates them, and `debiasing` is SHIFT.
+"""

@@ -13,21 +13,22 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from ..engine.effects import Effects
-from ..engine.feature_bench import FeatureBench
 from ..engine.sites import ordinary_rows, read_sites, run_sites, whole_batch
 from ..errors import InputError, choose, share, whole_number
 from ..files import PathLike, write_text
 from ..graph.storage import stamp
 from ..tasks.metrics import METRICS
 from ..tasks.tokens import joined
-from .attribution import edges_of, node_effects
-from .circuit import FeatureCircuit, FeatureRanking
+from .bases.worker import FeatureWorker
+from .circuits.attribution import edges_of, node_effects
+from .circuits.circuit import FeatureCircuit, FeatureRanking
+from .circuits.effects import Effects
 from .texts import load_texts, start_token, tokenise
 
 if TYPE_CHECKING:
-    from ..engine.bench import Bench, State
-    from ..plugin.experiment import Experiment
+    from ..runner.experiment import Experiment
+    from ..runner.worker import State, Worker
+    from .bases.worker import FeatureSetup
     from .model import FeatureModel
 
 PASSAGE_TOKENS, MOST_PIECES, CIRCUIT_EXAMPLES, KEPT_FEATURES, DIMENSIONS = 64, 200, 50, 64, 50
@@ -154,43 +155,43 @@ def _points(features: FeatureModel, predictions: list[list[int]], by: str, seed:
     return normalize(reduced)
 
 
-def _predicted(bench: Bench, state: State, plan: dict[str, Any], confidence: float) -> Iterator[None]:
+def _predicted(worker: Worker, state: State, setup: FeatureSetup, confidence: float) -> Iterator[None]:
     def work(examples: list[Any]) -> np.ndarray:
-        batch = whole_batch(bench.net, examples)
-        best, tokens = bench.net.logits(run_sites(bench.net, batch, lambda _, x: x)).softmax(-1).max(-1)
+        batch = whole_batch(worker.net, examples)
+        best, tokens = worker.net.logits(run_sites(worker.net, batch, lambda _, x: x)).softmax(-1).max(-1)
         following = batch.clean.roll(-1, 1).to(tokens.device)[batch.pair, batch.position]
         more = torch.nn.functional.pad(batch.real_tokens(), (-1, 1))[batch.pair, batch.position]
-        right = more & (tokens == following) & (best >= confidence) & ordinary_rows(batch, plan["bos"])
+        right = more & (tokens == following) & (best >= confidence) & ordinary_rows(batch, setup["bos"])
         return torch.stack([batch.pair, batch.position], 1)[right].cpu().numpy()
 
-    for indices, places in bench.map(state, work):
-        places[:, 0] = np.array(indices)[places[:, 0]]
-        state["found"] = np.concatenate([state.get("found", places[:0]), places])
-        bench.advance(len(indices))
+    for indices, found in worker.map(state, work):
+        found[:, 0] = np.array(indices)[found[:, 0]]
+        state["found"] = np.concatenate([state.get("found", found[:0]), found])
+        worker.advance(len(indices))
         yield None
 
 
-def _vectors(bench: Bench, state: State, plan: dict[str, Any], by: str) -> Iterator[Any]:
+def _vectors(worker: Worker, state: State, setup: FeatureSetup, by: str) -> Iterator[Any]:
     """Work that yields a batch's indices, and the columns and values of each prediction's top features by site."""
-    features = FeatureBench(bench, plan)
+    features = FeatureWorker(worker, setup)
 
     def work(examples: list[Any]) -> list[np.ndarray]:
         effects = Effects(features, examples, 1) if by == "attributions" else None
         batch = effects.batch if effects else features.batch(examples)
-        at_sites = {} if effects else read_sites(bench.net, batch, list(features.coders))
+        at_sites = {} if effects else read_sites(worker.net, batch, list(features.bases))
         columns, values, first = [], [], 0
-        for site, coder in features.coders.items():
+        for site, basis in features.bases.items():
             if effects:
                 table = effects.of_nodes(site, batch.pair, batch.size)[:, :-1]
             else:
                 # Sites differ in scale, and should count alike.
-                table = torch.nn.functional.normalize(batch.by_pair(coder.strengths(at_sites[site][: batch.n_answers])))
-            places = table.abs().topk(min(KEPT_FEATURES, coder.size)).indices
-            columns.append(places + first)
-            values.append(table.gather(1, places))
-            first += coder.size
+                table = torch.nn.functional.normalize(batch.by_pair(basis.strengths(at_sites[site][: batch.n_answers])))
+            found = table.abs().topk(min(KEPT_FEATURES, basis.size)).indices
+            columns.append(found + first)
+            values.append(table.gather(1, found))
+            first += basis.size
         return [torch.cat(part, 1).cpu().numpy() for part in (columns, values)]
 
-    for indices, found in bench.map(state, work):
-        bench.advance(len(indices))
+    for indices, found in worker.map(state, work):
+        worker.advance(len(indices))
         yield np.array(indices), *found

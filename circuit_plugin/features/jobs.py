@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .attribution import MAX_CONNECTED
+from .bases.names import Node
 from .behaviours import find_behaviours, save_behaviours
-from .names import Node
-from .reading import cards, load_annotations
+from .circuits.attribution import MAX_CONNECTED
+from .circuits.reading import cards, load_annotations
 from .texts import load_texts
 
 if TYPE_CHECKING:
     from ..tasks.task import Task
     from .behaviours import Behaviour
-    from .circuit import FeatureCircuit
+    from .circuits.circuit import FeatureCircuit
     from .model import FeatureModel
 
 

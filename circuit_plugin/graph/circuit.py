@@ -15,7 +15,8 @@ from ..errors import InputError, whole_number
 from ..files import PathLike, as_path, write_text
 from .display import SHOWN_ROWS, html_table
 from .graph import Graph
-from .storage import Provenance, header, read_header, reading
+from .provenance import Provenance
+from .storage import header, read_header, reading
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -29,7 +30,7 @@ class Circuit:
     indices: Int[np.ndarray, "n"]
     """The edges' numbers in the graph, best first where they come from a ranking."""
     scores: Float[np.ndarray, "n"] | None = None
-    provenance: Provenance = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=lambda: Provenance())
 
     @classmethod
     def from_edges(cls, model: Any, edges: Iterable[str], granularity: str = "qkv") -> Circuit:

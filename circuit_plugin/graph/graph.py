@@ -163,12 +163,12 @@ class Graph(EdgeTables):
     def _receiver_names(self) -> list[str]:
         """For each receiver of the finest graph, its name at this granularity."""
         owner = "kv" if self._grouped else "h"
-        units = [(f"h{head}", "q") for head in range(self.n_heads)]
-        units += [(f"{owner}{head}", kind) for kind in "kv" for head in range(self.n_kv_heads)]
+        inputs = [(f"h{head}", "q") for head in range(self.n_heads)]
+        inputs += [(f"{owner}{head}", kind) for kind in "kv" for head in range(self.n_kv_heads)]
         pattern = {"qkv": "a{0}.{1}<{2}>", "head": "a{0}.{1}", "layer": "a{0}"}[self.granularity]
         names = []
         for layer in range(self.n_layers):
-            names += [*(pattern.format(layer, *unit) for unit in units), f"m{layer}"]
+            names += [*(pattern.format(layer, *each) for each in inputs), f"m{layer}"]
         return [*names, "logits"]
 
     @cached_property

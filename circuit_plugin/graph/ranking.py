@@ -15,7 +15,8 @@ from ..files import PathLike, atomic, open_to_seek
 from .circuit import Circuit
 from .display import SHOWN_ROWS, html_table
 from .graph import Graph
-from .storage import Provenance, header, read_header, reading
+from .provenance import Provenance
+from .storage import header, read_header, reading
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,7 +34,7 @@ class Ranking(Mapping[str, float]):
     scores: Float[np.ndarray, "edge"]
     order: Int[np.ndarray, "edge"]
     """Every edge's number, best first. `provenance["ranked_by"]` gives the rule."""
-    provenance: Provenance = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=lambda: Provenance())
     circuit: Circuit | None = None
     """The method's own choice, where it makes one."""
     node_scores: dict[str, float] | None = None

@@ -9,10 +9,9 @@ from typing import Any
 from ..errors import InputError, NewerFormatError
 from ..files import PathLike, as_path
 from .graph import Graph
+from .provenance import Provenance
 
 FORMAT_VERSION = 1
-
-type Provenance = dict[str, Any]
 
 
 def has_signed_scores(provenance: Provenance) -> bool:

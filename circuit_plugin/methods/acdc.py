@@ -18,7 +18,7 @@ import numpy as np
 from ..engine.cpu import memory_available
 from ..errors import InputError
 from ..graph import Ranking
-from ..plugin.budget import search_bytes
+from ..runner.memory import search_bytes
 from ..tasks.metrics import KL
 from .job import Job
 from .options import as_list
@@ -27,7 +27,7 @@ from .removal import Removal, downstream
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
-    from ..engine.bench import Bench, State
+    from ..runner.worker import State, Worker
     from .options import AcdcOptions
 
 HELD_PER_WORKING = 4
@@ -70,12 +70,12 @@ def acdc(job: Job, options: AcdcOptions) -> Ranking:
 
 
 def _search(
-    bench: Bench, state: State, allowed: Bool[np.ndarray, "edge"], tau: float, order: str, seed: int
+    worker: Worker, state: State, allowed: Bool[np.ndarray, "edge"], tau: float, order: str, seed: int
 ) -> Iterator[None]:
-    graph, count, batches = bench.graph, len(bench.examples), _hold(bench)
+    graph, count, batches = worker.graph, len(worker.examples), _hold(worker)
     _, senders, receivers = graph.ends(np.arange(len(graph)))
     if not state:
-        state.update(kept=graph.prune(allowed, bench.real), receiver=graph.shape[2] - 1)
+        state.update(kept=graph.prune(allowed, worker.real), receiver=graph.shape[2] - 1)
         state.update(tested=np.zeros(len(graph), dtype=bool), effects=np.zeros(len(graph)))
     kept, tested, per_layer = state["kept"], state["tested"], (graph.shape[2] - 1) // graph.n_layers
 
@@ -86,12 +86,12 @@ def _search(
         if not tested[incoming].any():
             if kept[incoming].any():
                 kept[incoming], tests = graph.prune(kept, from_input=False)[incoming], tests + 1
-            bench.advance(int((allowed[incoming] & ~kept[incoming]).sum()))
+            worker.advance(int((allowed[incoming] & ~kept[incoming]).sum()))
         edges = incoming[np.argsort(senders[incoming] if order == "reversed" else -senders[incoming], kind="stable")]
         if order == "random":
             edges = np.random.default_rng([seed, receiver]).permutation(edges)
         edges = edges[kept[edges] & ~tested[edges]]
-        after = downstream(bench, kept, receiver) if len(edges) else None
+        after = downstream(worker, kept, receiver) if len(edges) else None
         for edge in edges.tolist():
             assert after is not None
             if loss is None:
@@ -103,23 +103,23 @@ def _search(
                 kept[edge], loss = False, loss + rise
                 for batch, (_, changes) in zip(batches, trials, strict=True):
                     batch.run.accept(changes)
-            bench.advance(1)
-            if (tests := tests + 1) >= (bench.stretch or math.inf):
+            worker.advance(1)
+            if (tests := tests + 1) >= (worker.stretch or math.inf):
                 loss, tests = None, 0
                 yield None
         state["receiver"] = receiver - 1
-        if receiver % per_layer == 0 if bench.stretch is None else tests >= bench.stretch:
+        if receiver % per_layer == 0 if worker.stretch is None else tests >= worker.stretch:
             loss, tests = None, 0
             yield None
     state["loss"] = sum(batch.start(kept) for batch in batches) / count
 
 
-def _hold(bench: Bench) -> list[Removal]:
-    count, room = len(bench.examples), memory_available(bench.net.device)
-    needed = sum(len(example["clean"]) for example in bench.examples) * bench.setup["per_token"] * HELD_PER_WORKING
+def _hold(worker: Worker) -> list[Removal]:
+    count, room = len(worker.examples), memory_available(worker.net.device)
+    needed = sum(len(example["clean"]) for example in worker.examples) * worker.setup["per_token"] * HELD_PER_WORKING
     if needed > room:
         raise InputError(
             f"acdc holds every pair's activations, here up to {needed / 1e9:.1f} GB. "
             f"Give it at most {int(count * room / needed):,} pairs, as in task[:32]."
         )
-    return [held for _, held in bench.map({}, lambda examples: Removal(bench, bench.batch(examples)))]
+    return [held for _, held in worker.map({}, lambda examples: Removal(worker, worker.batch(examples)))]

@@ -13,14 +13,14 @@ from ..engine.attribute import attribute
 from ..engine.batch import Batch
 from ..errors import InputError
 from ..graph import Ranking
-from ..plugin.budget import token_bytes
+from ..runner.memory import token_bytes
 from ..tasks.metrics import KL
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ..engine.bench import Bench, State
-    from ..plugin.experiment import Experiment
+    from ..runner.experiment import Experiment
+    from ..runner.worker import State, Worker
     from ..tasks.metrics import Metric
 
 MAX_PAIR_SCORES = 500_000_000
@@ -65,18 +65,18 @@ def attribution(experiment: Experiment, metric: Metric, path: list[float], per_p
     return replace(ranking, node_scores=nodes, pair_scores=each if per_pair else None)
 
 
-def _attribute(bench: Bench, state: State, path: list[float], per_pair: bool) -> Iterator[Any]:
+def _attribute(worker: Worker, state: State, path: list[float], per_pair: bool) -> Iterator[Any]:
     """Work that adds up the finest graph's scores. With `per_pair`, it yields each batch's indices and scores."""
-    bench.need_gradients()
-    net, n_spans = bench.net, bench.graph.shape[0]
+    worker.need_gradients()
+    net, n_spans = worker.net, worker.graph.shape[0]
 
     def work(batch: Batch) -> Tensor:
         groups = torch.tensor(batch.spans, device=net.device) + per_pair * n_spans * batch.pair[: batch.n_live]
         n_groups = n_spans * (batch.size if per_pair else 1)
-        scores, finite = attribute(net, batch, bench.stored(batch), bench.metric, path, groups, n_groups)
-        bench.refuse_non_finite(batch, finite)
+        scores, finite = attribute(net, batch, worker.stored(batch), worker.metric, path, groups, n_groups)
+        worker.refuse_non_finite(batch, finite)
         return scores.unflatten(0, (-1, n_spans))
 
-    for indices, scores in bench.batches(state, work):
+    for indices, scores in worker.batches(state, work):
         state["total"] = scores.sum(0) + torch.as_tensor(state.get("total", 0.0), device=net.device)
-        yield (indices, np.stack([bench.graph.collect(table) for table in scores.cpu().numpy()])) if per_pair else None
+        yield (indices, np.stack([worker.graph.collect(table) for table in scores.cpu().numpy()])) if per_pair else None

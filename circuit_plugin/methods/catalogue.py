@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..errors import choose
-from ..plugin.settings import Settings
+from ..runner.settings import Settings
 from . import options
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 import xxhash
 
-from ..engine.bench import NO_GRADIENTS
 from ..errors import InputError, whole_number
 from ..graph import Circuit, Ranking
-from ..plugin.experiment import Experiment
-from ..plugin.settings import Settings
+from ..runner.experiment import Experiment
+from ..runner.settings import Settings
+from ..runner.worker import NO_GRADIENTS
 from ..tasks.task import Task
 from .catalogue import DEFAULT_METHOD, METHODS, find_method, method_options
 from .job import Job

@@ -21,7 +21,7 @@ from .scales import unrelated_tasks
 from .training import EdgeMasks, divergence, hard_concrete, train
 
 if TYPE_CHECKING:
-    from ..engine.bench import Bench, State
+    from ..runner.worker import State, Worker
     from .options import EdgePruningOptions
 
 LEARNING_RATE = 0.8
@@ -52,7 +52,7 @@ def edge_pruning(job: Job, options: EdgePruningOptions) -> Ranking:
 
 
 def _prune(
-    bench: Bench,
+    worker: Worker,
     state: State,
     support: np.ndarray,
     penalties: list[float],
@@ -61,11 +61,11 @@ def _prune(
     group: int,
     seed: int,
 ) -> Iterator[None]:
-    masks = EdgeMasks(bench, group, seed, penalties)
+    masks = EdgeMasks(worker, group, seed, penalties)
     masks.restrict(np.flatnonzero(support))
-    sender = torch.from_numpy(bench.graph.ends(np.flatnonzero(support))[1])
+    sender = torch.from_numpy(worker.graph.ends(np.flatnonzero(support))[1])
     edge_logits = torch.full((len(sender),), OPEN, requires_grad=True)
-    node_logits = torch.full((bench.graph.shape[1],), OPEN, requires_grad=True)
+    node_logits = torch.full((worker.graph.shape[1],), OPEN, requires_grad=True)
     multipliers = torch.zeros(2, requires_grad=True)
     # The weight decay and the clipping are unstated defaults of the reference code that matter.
     groups: list[dict[str, Any]] = [{"params": [edge_logits, node_logits]}, {"params": [multipliers], "maximize": True}]
@@ -82,6 +82,6 @@ def _prune(
         (mask @ gradient + multipliers[0] * miss + multipliers[1] * miss**2).backward()
         torch.nn.utils.clip_grad_norm_([edge_logits, node_logits, multipliers], 1.0)
 
-    yield from train(bench, state, optimizer, steps, seed, step)
+    yield from train(worker, state, optimizer, steps, seed, step)
     log_open = torch.nn.functional.logsigmoid
     state["open"] = (log_open(edge_logits.double()) + log_open(node_logits.double())[sender]).exp()

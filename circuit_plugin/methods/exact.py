@@ -18,8 +18,8 @@ from .removal import Removal, downstream
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ..engine.bench import Bench, State
     from ..graph import Ranking
+    from ..runner.worker import State, Worker
     from ..tasks.encoding import Example
     from .options import ExactOptions
 
@@ -47,24 +47,24 @@ def exact(job: Job, options: ExactOptions) -> Ranking:
     return job.ranking(scores, [chosen, np.abs(scores)], "absolute score", candidates)
 
 
-def _patch(bench: Bench, state: State, edges: np.ndarray, kept: np.ndarray) -> Iterator[None]:
-    receivers = bench.graph.ends(edges)[2]
+def _patch(worker: Worker, state: State, edges: np.ndarray, kept: np.ndarray) -> Iterator[None]:
+    receivers = worker.graph.ends(edges)[2]
     state.setdefault("totals", np.zeros(len(edges)))
 
-    def work(places: np.ndarray, examples: list[Example]) -> list[float]:
-        removal = Removal(bench, bench.batch(examples))
+    def work(numbers: np.ndarray, examples: list[Example]) -> list[float]:
+        removal = Removal(worker, worker.batch(examples))
         whole, effects = removal.start(kept), []
-        for receiver, group in groupby(places, lambda place: int(receivers[place])):
-            after = downstream(bench, kept, receiver)
-            for place in group:
-                effects.append(removal.without(edges[place], after)[0] - whole)
-                bench.advance(len(examples))
+        for receiver, group in groupby(numbers, lambda number: int(receivers[number])):
+            after = downstream(worker, kept, receiver)
+            for number in group:
+                effects.append(removal.without(edges[number], after)[0] - whole)
+                worker.advance(len(examples))
         return effects
 
     while (first := int(state.get("edges", 0))) < len(edges):
         # A run that is resumed on another host finishes the stretch that it was in.
-        places = np.arange(first, state.setdefault("until", min(len(edges), first + (bench.stretch or len(edges)))))
-        for _, effects in bench.map(state, partial(work, places)):
-            state["totals"][places] += effects
+        numbers = np.arange(first, state.setdefault("until", min(len(edges), first + (worker.stretch or len(edges)))))
+        for _, effects in worker.map(state, partial(work, numbers)):
+            state["totals"][numbers] += effects
             yield None
         state.update(edges=state.pop("until"), pairs=0)

@@ -1,6 +1,6 @@
 """Head importance scores for pruning (Michel et al., arXiv 1905.10650), as the ACDC paper uses them.
 
-A unit's score is the sum over pairs of |(clean - ablated value) · gradient of the metric|, divided by the
+A gate's score is the sum over pairs of |(clean - ablated value) · gradient of the metric|, divided by the
 L2 norm of its layer's scores.
 """
 
@@ -21,33 +21,33 @@ from .nodes import induced_ranking, refuse_positions
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ..engine.bench import Bench, State
     from ..graph import Ranking
+    from ..runner.worker import State, Worker
     from .options import HispOptions
 
 
 def hisp(job: Job, options: HispOptions) -> Ranking:
     refuse_kl("hisp", job.experiment.metric, methods_for_kl(job.experiment))
     refuse_positions("hisp", job.experiment.graph)
-    by_layer = job.experiment.run("Scoring units", _score, {})["total"].reshape(job.experiment.graph.n_layers, -1)
+    by_layer = job.experiment.run("Scoring gates", _score, {})["total"].reshape(job.experiment.graph.n_layers, -1)
     norms = np.linalg.norm(by_layer, axis=1, keepdims=True)
     return induced_ranking(job, (by_layer / np.where(norms > 0, norms, 1)).reshape(-1))
 
 
-def _score(bench: Bench, state: State) -> Iterator[None]:
-    bench.need_gradients()
-    net, graph, metric = bench.net, bench.graph, bench.metric
+def _score(worker: Worker, state: State) -> Iterator[None]:
+    worker.need_gradients()
+    net, graph, metric = worker.net, worker.graph, worker.metric
 
     def work(batch: Batch) -> Tensor:
         gates = torch.ones(batch.size, graph.shape[2] - 1, dtype=net.dtype, device=net.device)
         with torch.enable_grad():
-            residual = gated(net, batch, bench.ablated(batch), gates.requires_grad_()[:, graph.receiver_of[:-1]])
+            residual = gated(net, batch, worker.ablated(batch), gates.requires_grad_()[:, graph.receiver_of[:-1]])
             vocabulary = batch.vocabulary([metric])
             logits = net.logits(residual, vocabulary)
             (gradient,) = torch.autograd.grad(batch.score(metric, logits, logits.detach(), vocabulary).sum(), gates)
-        bench.refuse_non_finite(batch, gradient.isfinite().all(1))
+        worker.refuse_non_finite(batch, gradient.isfinite().all(1))
         return gradient.abs().sum(0)
 
-    for _, scores in bench.batches(state, work):
+    for _, scores in worker.batches(state, work):
         state["total"] = state.get("total", 0) + scores.cpu().numpy()
         yield None

@@ -15,7 +15,7 @@ from ..graph.ranking import DEFAULT_EDGES
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
-    from ..plugin.experiment import Experiment
+    from ..runner.experiment import Experiment
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,9 @@ from .scales import empty_circuit, unrelated_tasks
 from .training import EdgeMasks, Prepared, divergence, train
 
 if TYPE_CHECKING:
-    from ..engine.bench import Bench, State
     from ..evaluation.result import Result
     from ..graph import Circuit, Ranking
+    from ..runner.worker import State, Worker
     from .job import Job
     from .options import LearnedOptions
     from .recipe import Recipe
@@ -84,7 +84,7 @@ def _best_circuit(job: Job, circuits: list[Circuit], recipe: Recipe) -> Circuit:
 
 
 def _learn(
-    bench: Bench,
+    worker: Worker,
     state: State,
     constants: dict[str, float],
     candidates: np.ndarray,
@@ -101,10 +101,10 @@ def _learn(
     `gap` is the model's metric less the empty circuit's, or None if the model lacks the behaviour.
     """
     recipe = cast("Recipe", SimpleNamespace(**constants))  # A dataclass cannot travel.
-    masks = EdgeMasks(bench, recipe.pairs_per_step, seed, penalties)
-    _, senders, receivers = bench.graph.ends(candidates)
+    masks = EdgeMasks(worker, recipe.pairs_per_step, seed, penalties)
+    _, senders, receivers = worker.graph.ends(candidates)
     own, of_sender, of_receiver = (
-        torch.zeros(count, dtype=torch.float64, requires_grad=True) for count in (len(base), *bench.graph.shape[1:])
+        torch.zeros(count, dtype=torch.float64, requires_grad=True) for count in (len(base), *worker.graph.shape[1:])
     )
     decays = recipe.first_moment_decay, recipe.second_moment_decay
     optimizer = torch.optim.Adam([{"params": [own]}, {"params": [of_sender, of_receiver]}], betas=decays)
@@ -119,7 +119,7 @@ def _learn(
         values = (divergence(prepared, logits) + recipe.temperature**2 * warm) / 2
         if gap is None:
             return values
-        miss = (prepared.batch.score(bench.metric, logits, prepared.model_logits) - prepared.model_metric) / gap
+        miss = (prepared.batch.score(worker.metric, logits, prepared.model_logits) - prepared.model_metric) / gap
         seen.update(zip(map(id, prepared.batch.examples), torch.stack([miss, values], 1).tolist(), strict=True))
         return values + pull * (miss - miss.detach())
 
@@ -153,7 +153,7 @@ def _learn(
         theta[active].backward(slope * relative / (value + floor))
 
     state.setdefault("drafts", np.tile(base, (recipe.drafts, 1)))
-    for _ in train(bench, state, optimizer, steps, seed, step):
+    for _ in train(worker, state, optimizer, steps, seed, step):
         left = (steps - int(state["steps"])) / steps
         first_open = max(0, recipe.drafts - 1 - math.ceil(left / recipe.draft_spacing))
         state["drafts"][first_open:] = scores().detach().numpy()

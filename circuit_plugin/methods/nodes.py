@@ -1,4 +1,4 @@
-"""From scores for units (q, k and v vectors, and MLP outputs) to the edge ranking that they induce."""
+"""From scores for gates (on q, k and v vectors, and MLP outputs) to the edge ranking that they induce."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ def refuse_positions(method: str, graph: Graph) -> None:
         raise InputError(f"{method} scores whole nodes, not positions. Leave positions out, or use an edge method.")
 
 
-def induced_ranking(job: Job, units: Float[np.ndarray, "unit"]) -> Ranking:
-    """An edge lasts as long as both of its ends: a node lasts as long as any of its units."""
+def induced_ranking(job: Job, gates: Float[np.ndarray, "gate"]) -> Ranking:
+    """An edge lasts as long as both of its ends: a node lasts as long as any of its gates."""
     graph = job.experiment.graph
-    receivers = np.append(units, units.max())
+    receivers = np.append(gates, gates.max())
     senders = np.where(graph.computes, receivers[:, None], -np.inf).max(axis=0)
-    senders[0] = units.max()
+    senders[0] = gates.max()
     scores = graph.vector(np.minimum(senders[:, None], receivers)[None])
     ranking = job.ranking(scores, [scores], "the lower score of its two ends")
     return replace(ranking, node_scores=dict(zip(graph.senders[1:], senders[1:].tolist(), strict=True)))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError, whole_number
-from ..plugin.experiment import check_inputs
+from ..runner.experiment import check_inputs
 from ..tasks.metrics import METRICS, find_metric
 from .catalogue import DEFAULT_METHOD
 from .discover import discover

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from ..errors import InputError
 from ..evaluation.evaluate import measure
 from ..graph import Circuit
-from ..plugin.experiment import task_list
+from ..runner.experiment import task_list
 
 if TYPE_CHECKING:
     from ..evaluation.result import Result
-    from ..plugin.experiment import Experiment
+    from ..runner.experiment import Experiment
     from ..tasks.task import Task
     from .job import Job
 

@@ -1,7 +1,7 @@
 """Subnetwork Probing (Cao et al., arXiv 2104.03514), as the ACDC paper uses it.
 
-Each unit has a hard-concrete gate between its own value and its ablated one. The loss is KL plus `penalty`
-times the expected share of open gates. Every unit costs the same, and the circuit comes from the gates'
+Each q, k or v vector and each MLP has a hard-concrete gate between its own value and its ablated one. The loss is KL
+plus `penalty` times the expected share of open gates. Every gate costs the same, and the circuit comes from the gates'
 medians rather than from a random draw. Small batches at a higher rate replace 3,000 full-batch steps.
 """
 
@@ -21,8 +21,8 @@ from .training import Pairs, divergence, hard_concrete, train
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ..engine.bench import Bench, State
     from ..graph import Ranking
+    from ..runner.worker import State, Worker
     from .options import SubnetworkProbingOptions
 
 LEARNING_RATE = 0.1
@@ -36,8 +36,8 @@ def subnetwork_probing(job: Job, options: SubnetworkProbingOptions) -> Ranking:
     return replace(ranking, circuit=ranking.top_or_empty(int((ranking.scores > 0).sum())))
 
 
-def _learn(bench: Bench, state: State, penalty: float, steps: int, group: int, seed: int) -> Iterator[None]:
-    net, graph, pairs = bench.net, bench.graph, Pairs(bench, group, seed)
+def _learn(worker: Worker, state: State, penalty: float, steps: int, group: int, seed: int) -> Iterator[None]:
+    net, graph, pairs = worker.net, worker.graph, Pairs(worker, group, seed)
     theta = torch.full((graph.shape[2] - 1,), math.log(5), requires_grad=True)
 
     def step(number: int, generator: torch.Generator) -> None:
@@ -48,5 +48,5 @@ def _learn(bench: Bench, state: State, penalty: float, steps: int, group: int, s
         open_share = torch.sigmoid(theta + 2 / 3 * math.log(11)).mean()
         ((drawn * gates.grad.to(drawn)).sum() + penalty * open_share).backward()
 
-    yield from train(bench, state, torch.optim.Adam([theta], LEARNING_RATE), steps, seed, step)
+    yield from train(worker, state, torch.optim.Adam([theta], LEARNING_RATE), steps, seed, step)
     state["theta"] = theta

@@ -1,6 +1,6 @@
 """What the mask-learning methods share: a stream of small batches, the loss, and a loop that can resume.
 
-All of it is work for a `Bench`, and travels to servers.
+All of it is work for a `Worker`, and travels to servers.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from jaxtyping import Float, Int
 
-    from ..engine.bench import Bench, State
+    from ..runner.worker import State, Worker
     from ..tasks.encoding import Example
 
     type Forward = Callable[[Prepared], Float[Tensor, "answer d_model"]]
@@ -32,14 +32,14 @@ if TYPE_CHECKING:
 class Prepared:
     """A batch with what no mask changes."""
 
-    def __init__(self, bench: Bench, examples: list[Example]) -> None:
-        self.batch = batch = bench.batch(examples)
+    def __init__(self, worker: Worker, examples: list[Example]) -> None:
+        self.batch = batch = worker.batch(examples)
         with torch.no_grad():
-            self.ablated = run = bench.ablated(batch)
-            model, empty = bench.net.logits(torch.cat([bench.clean_residual(batch, run), run.inputs[-1]])).chunk(2)
+            self.ablated = run = worker.ablated(batch)
+            model, empty = worker.net.logits(torch.cat([worker.clean_residual(batch, run), run.inputs[-1]])).chunk(2)
             self.model_logits = model.clone()
-            self.model_metric, self.empty_metric = (batch.score(bench.metric, each, model) for each in (model, empty))
-        bench.refuse_non_finite(batch, (self.model_metric + self.empty_metric).isfinite())
+            self.model_metric, self.empty_metric = (batch.score(worker.metric, each, model) for each in (model, empty))
+        worker.refuse_non_finite(batch, (self.model_metric + self.empty_metric).isfinite())
         held = {id(x): x.nbytes for x in (*run.heads, *run.mlps, *run.qkv, *run.inputs, self.model_logits)}
         self.nbytes = sum(held.values())
 
@@ -47,12 +47,12 @@ class Prepared:
 class Pairs:
     """A task's pairs in fixed random groups. Groups are prepared when first used, and kept while there is room."""
 
-    def __init__(self, bench: Bench, size: int, seed: int) -> None:
-        bench.need_gradients()
-        self.bench, self.seed = bench, seed
-        examples = random.Random(seed).sample(bench.examples, len(bench.examples))
+    def __init__(self, worker: Worker, size: int, seed: int) -> None:
+        worker.need_gradients()
+        self.worker, self.seed = worker, seed
+        examples = random.Random(seed).sample(worker.examples, len(worker.examples))
         self.groups = [examples[start : start + size] for start in range(0, len(examples), size)]
-        self.batcher = bench.batcher()
+        self.batcher = worker.batcher()
         self.kept: dict[tuple[int, ...], Prepared] = {}
         self.room = self.batcher.budget
 
@@ -66,8 +66,8 @@ class Pairs:
         def work(examples: list[Example]) -> Tensor:
             prepared = self._prepare(examples)
             with torch.enable_grad():
-                values = loss(prepared, self.bench.net.logits(forward(prepared)))
-                self.bench.refuse_non_finite(prepared.batch, values.isfinite())
+                values = loss(prepared, self.worker.net.logits(forward(prepared)))
+                self.worker.refuse_non_finite(prepared.batch, values.isfinite())
                 (values.sum() / len(group)).backward()
             return values.detach().sum()
 
@@ -76,13 +76,13 @@ class Pairs:
     def _release(self) -> None:
         self.kept.clear()
         self.room = 0
-        self.bench.net.buffers.clear()
+        self.worker.net.buffers.clear()
 
     def _prepare(self, examples: list[Example]) -> Prepared:
         key = tuple(map(id, examples))
         if key in self.kept:
             return self.kept[key]
-        prepared = Prepared(self.bench, examples)
+        prepared = Prepared(self.worker, examples)
         if prepared.nbytes <= self.room:
             self.kept[key], self.room = prepared, self.room - prepared.nbytes
         return prepared
@@ -93,22 +93,22 @@ def divergence(prepared: Prepared, logits: Tensor) -> Float[Tensor, "pair"]:
 
 
 class EdgeMasks:
-    """Runs the task under soft masks on edges, and the bench's other tasks in turn.
+    """Runs the task under soft masks on edges, and the worker's other tasks in turn.
 
     Each of those costs its `penalty` times the square of what the masks recover of its metric.
     """
 
-    def __init__(self, bench: Bench, size: int, seed: int, penalties: list[float]) -> None:
-        self.net, self.graph, self.penalties = bench.net, bench.graph, penalties
-        self.pairs, *self.others = (Pairs(each, size, seed) for each in (bench, *bench.others))
+    def __init__(self, worker: Worker, size: int, seed: int, penalties: list[float]) -> None:
+        self.net, self.graph, self.penalties = worker.net, worker.graph, penalties
+        self.pairs, *self.others = (Pairs(each, size, seed) for each in (worker, *worker.others))
 
     def restrict(self, edges: Int[np.ndarray, "n"]) -> None:
         """From now on, masks have one value for each of these edges. All others are off."""
-        places = np.zeros(len(self.graph), dtype=np.int64)
-        places[edges] = np.arange(1, len(edges) + 1)
-        numbers = self.graph.expand(places) * self.net.layout["valid"]
+        slots = np.zeros(len(self.graph), dtype=np.int64)
+        slots[edges] = np.arange(1, len(edges) + 1)
+        numbers = self.graph.expand(slots) * self.net.layout["valid"]
         self.cells = torch.from_numpy(numbers).to(self.net.device)
-        kinds = {pairs.bench.real for pairs in (self.pairs, *self.others)}
+        kinds = {pairs.worker.real for pairs in (self.pairs, *self.others)}
         self.plans = {real: Plan(self.net, numbers > 0, real) for real in kinds}
 
     def backward(self, step: int, mask: Tensor, loss: Loss) -> tuple[Tensor, float]:
@@ -125,7 +125,7 @@ class EdgeMasks:
             other = self.others[which]
 
             def recovered(prepared: Prepared, logits: Tensor) -> Tensor:
-                values = prepared.batch.score(other.bench.metric, logits, prepared.model_logits)
+                values = prepared.batch.score(other.worker.metric, logits, prepared.model_logits)
                 return self.penalties[which] * (values - prepared.empty_metric).square()
 
             total += other.backward(turn, forward, recovered)
@@ -134,7 +134,7 @@ class EdgeMasks:
 
 
 def train(
-    bench: Bench,
+    worker: Worker,
     state: State,
     optimizer: torch.optim.Optimizer,
     steps: int,
@@ -161,7 +161,7 @@ def train(
         for place, weight in enumerate(weights):
             state.update({f"{place} {name}": x for name, x in {"weight": weight, **optimizer.state[weight]}.items()})
         state["steps"] = number + 1
-        bench.advance(1)
+        worker.advance(1)
         yield None
 
 

@@ -1,1 +1,1 @@
-"""The model that users hold, and the binding of a model to a task that methods and evaluation work on."""
+"""What users hold: the model that `load` gives, and its nodes, receivers and circuits in their own traces."""

@@ -11,19 +11,19 @@ from torch import Tensor
 from ..engine.ablation import MEANS, record_prompts, zeros
 from ..engine.batch import first_live
 from ..errors import InputError
+from ..runner.experiment import Experiment, check_graph
 from ..tasks.task import Task
-from .experiment import Experiment, check_graph
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
     from ..graph import Graph
-    from .model import Model
+    from ..runner.model import RunnableModel
 
 
 @dataclass(frozen=True, repr=False)
-class Baseline:
-    model: Model
+class AblatedRun:
+    model: RunnableModel
     outputs: list[Float[Tensor, "token width"]]
     """The input, then each layer's heads and MLP, for the tokens of every prompt in turn."""
     lengths: list[int]
@@ -32,7 +32,7 @@ class Baseline:
     spans: tuple[str, ...] = ()
     span_of: Int[Tensor, "token"] | None = None
 
-    def check(self, model: Model, graph: Graph) -> None:
+    def check(self, model: RunnableModel, graph: Graph) -> None:
         if self.model is not model:
             raise InputError("The baseline was recorded on another model. Record it on this one.")
         check_graph(model, graph)
@@ -62,7 +62,7 @@ class Baseline:
         return [pad(output) for output in self.outputs], spans
 
 
-def record_baseline(model: Model, source: Any, positions: str | None) -> Baseline:
+def record_baseline(model: RunnableModel, source: Any, positions: str | None) -> AblatedRun:
     if isinstance(source, Task):
         return _of_task(Experiment(model, source, positions=positions))
     if positions is not None:
@@ -74,17 +74,17 @@ def record_baseline(model: Model, source: Any, positions: str | None) -> Baselin
     ids = found[0]["input_ids"]
     real = found[0].get("attention_mask", torch.ones_like(ids)).bool()
     prompts = [row[keep].tolist() for row, keep in zip(ids, real, strict=True)]
-    return Baseline(model, _recorded(model, prompts), [len(prompt) for prompt in prompts])
+    return AblatedRun(model, _recorded(model, prompts), [len(prompt) for prompt in prompts])
 
 
-def _recorded(model: Model, prompts: list[list[int]]) -> list[Tensor]:
+def _recorded(model: RunnableModel, prompts: list[list[int]]) -> list[Tensor]:
     with model.engine() as net:
         batch, outputs = record_prompts(net, prompts)
     real = batch.real_tokens()
     return [batch.spread(output)[real].to(net.dtype) for output in outputs]
 
 
-def _of_task(experiment: Experiment) -> Baseline:
+def _of_task(experiment: Experiment) -> AblatedRun:
     model, examples = experiment.model, experiment.examples
     lengths = [len(example["clean"]) for example in examples]
     if experiment.ablation == "corrupted":
@@ -107,4 +107,4 @@ def _of_task(experiment: Experiment) -> Baseline:
         "attention_mask": (torch.arange(width) >= width - torch.tensor(lengths)[:, None]).long(),
     }
     span_of = torch.tensor([span for example in examples for span in example["spans"]], device=outputs[0].device)
-    return Baseline(model, outputs, lengths, clean, experiment.graph.spans, span_of)
+    return AblatedRun(model, outputs, lengths, clean, experiment.graph.spans, span_of)

@@ -14,13 +14,13 @@ from .wiring import Wiring
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-    from .model import Model
+    from ..runner.model import RunnableModel
 
 
 class Node:
     __slots__ = ("index", "model")
 
-    def __init__(self, model: Model, index: int) -> None:
+    def __init__(self, model: RunnableModel, index: int) -> None:
         self.model, self.index = model, index
 
     @property
@@ -36,7 +36,7 @@ class Node:
 class Receiver:
     __slots__ = ("index", "model")
 
-    def __init__(self, model: Model, index: int) -> None:
+    def __init__(self, model: RunnableModel, index: int) -> None:
         self.model, self.index = model, index
 
     @property

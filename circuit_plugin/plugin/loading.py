@@ -19,9 +19,9 @@ from ..errors import InputError, choose
 from ..models.architecture import FAMILIES, Architecture, candidates
 from ..models.causes import quantisation, structural_cause
 from ..models.loading import load_tokenizer, load_weights, without_peft_wrapper
-from ..remote.server import Server
+from ..runner.ndif.server import Server
+from ..runner.turns import turn
 from .model import Model
-from .turns import turn
 
 
 def load(

@@ -2,52 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ..engine.network import Network
-from ..engine.nnsight_internals import has_edits, module_of
-from ..engine.selfcheck import fault_of
-from ..engine.torch_internals import hooks_of
-from ..errors import InputError, choose
-from ..models.digest import weights_digest
-from ..models.loading import tokenizer_digest
-from .baseline import Baseline, record_baseline
+from ..errors import choose
+from ..runner.model import RunnableModel
+from .baseline import AblatedRun, record_baseline
 from .handles import Node, Receiver
-from .hosts import Here
-from .turns import TurnTakingTracer, turn
 from .wiring import Wiring
 
 if TYPE_CHECKING:
     from ..graph import Circuit
-    from ..models import Architecture
 
 
-class Model:
+class Model(RunnableModel):
     """Made by `load`. Whatever is not defined here, such as `trace` and the modules, is nnsight's."""
-
-    def __init__(
-        self, nnsight: Any, tokenizer: Any, architecture: Architecture, name: str, revision: str | None
-    ) -> None:
-        self.nnsight, self.tokenizer, self.architecture = nnsight, tokenizer, architecture
-        self.name, self.revision = name, revision
-        self.module = module_of(nnsight)
-        self.graph = architecture.graph(self.module.config)
-        self.layout = architecture.layout(self.module.config)
-        self._packed: dict[str, dict[Any, Any]] = {}
-        self._checked_structure = self._structure()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "nnsight"), name)
-
-    def __repr__(self) -> str:
-        return f"Model({self.name!r}, {self.graph}, {len(self.graph):,} edges)"
-
-    def trace(self, *inputs: Any, **options: Any) -> Any:
-        """nnsight's own, which here waits while another thread uses the model."""
-        return self.nnsight.trace(*inputs, **{"tracer_cls": TurnTakingTracer, **options})
 
     def node(self, name: str) -> Node:
         """A sender, such as "a9.h9", "m3" or "input". In a trace, read or set its `output`."""
@@ -57,7 +25,7 @@ class Model:
         """A receiver, such as "a8.h6<v>", "m3" or "logits". In a trace, read or set its `input`."""
         return Receiver(self, self.graph.receivers.index(choose("receiver", name, self.graph.receivers)))
 
-    def baseline(self, source: Any, positions: str | None = None) -> Baseline:
+    def baseline(self, source: Any, positions: str | None = None) -> AblatedRun:
         """Record what edges outside a circuit will carry. Call it before the trace.
 
         `source` is corrupted prompts, in any form that `trace` takes, or a task. A task's baseline
@@ -66,75 +34,10 @@ class Model:
         """
         return record_baseline(self, source, positions)
 
-    def apply_circuit(self, circuit: Circuit, baseline: Baseline) -> None:
+    def apply_circuit(self, circuit: Circuit, baseline: AblatedRun) -> None:
         """First thing in a trace: let only the circuit's edges carry this run."""
         Wiring.current(self).cut(circuit.complement(), baseline)
 
-    def knock_out(self, circuit: Circuit, baseline: Baseline) -> None:
+    def knock_out(self, circuit: Circuit, baseline: AblatedRun) -> None:
         """First thing in a trace: let every edge but the circuit's carry this run."""
         Wiring.current(self).cut(circuit, baseline)
-
-    @property
-    def remote(self) -> bool:
-        return False
-
-    @property
-    def gradients(self) -> bool:
-        """False on a server's sandboxed path, where only forward passes work."""
-        return True
-
-    @property
-    def itemsize(self) -> int:
-        """The bytes of one weight."""
-        return self.module.dtype.itemsize
-
-    def self_check(self, tokens: list[int]) -> str | None:
-        """What is wrong with the engine's view of this model, or None."""
-        return fault_of(self.engine(weights_digest(self.module)), tokens)
-
-    def host(self, weights: str) -> Any:
-        """Where work on this model runs, given the digest of its `weights`."""
-        return Here(self.engine(weights))
-
-    @contextmanager
-    def engine(self, weights: str | None = None) -> Iterator[Network]:
-        """The engine's hold on this model, to be used in a `with` block.
-
-        Given the current digest of the `weights`, it may use the packed copies that were made from them.
-        """
-        with turn(self.module):
-            if self._structure() != self._checked_structure or has_edits(self.nnsight):
-                raise InputError(
-                    f"The modules, hooks or edits of {self.name} have changed since its self-check. "
-                    "Pass it to `load` again."
-                )
-            if weights is not None and weights not in self._packed:
-                self._packed = {weights: {}}
-            with Network(self.nnsight, self.layout, self._packed[weights] if weights else None) as net:
-                yield net
-
-    def identity(self) -> dict[str, Any]:
-        """What a result records about the model. The weights are hashed afresh: they may have been trained."""
-        return self._identity(str(self.module.dtype).removeprefix("torch."), weights_digest(self.module))
-
-    def _identity(self, dtype: str, weights: str) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "revision": self.revision,
-            "type": self.module.config.model_type,
-            "d_model": self.module.config.get_text_config().hidden_size,
-            "dtype": dtype,
-            "weights": weights,
-            "tokenizer": self._tokenizer_digest,
-        }
-
-    @cached_property
-    def _tokenizer_digest(self) -> str:
-        return tokenizer_digest(self.tokenizer)
-
-    def _structure(self) -> list[Any]:
-        def own(hooks: dict[int, Any]) -> list[int]:
-            # transformers adds inert hooks of its own the first time that attentions are asked for.
-            return [key for key, hook in hooks.items() if not str(hook.__module__).startswith("transformers.")]
-
-        return [(id(m), own(hooks_of(m))) for m in self.module.modules()]

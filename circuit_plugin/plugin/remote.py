@@ -11,15 +11,16 @@ import xxhash
 from nnsight import TransformersModel
 
 from ..engine.nnsight_internals import name_without_hub
-from ..engine.serve import greet
 from ..errors import InputError
 from ..models.loading import load_config, loading, refuse_adapter
-from ..remote.client import Client
+from ..runner.ndif.client import Client
+from ..runner.ndif.on_server import inspect_served
 from .model import Model
 
 if TYPE_CHECKING:
+    from ..graph.provenance import ModelIdentity
     from ..models import Architecture
-    from ..remote.server import Server
+    from ..runner.ndif.server import Server
 
 
 def weightless_wrapper(name: str, revision: str | None, tokenizer: Any) -> Any:
@@ -44,8 +45,7 @@ class RemoteModel(Model):
         self, nnsight: Any, tokenizer: Any, architecture: Architecture, name: str, revision: str | None, server: Server
     ) -> None:
         super().__init__(nnsight, tokenizer, architecture, name, revision)
-        self.client = Client(nnsight, server)
-        self.client.layout = self.layout
+        self.client = Client(nnsight, server, self.layout)
 
     @property
     @override
@@ -64,7 +64,7 @@ class RemoteModel(Model):
 
     @override
     def self_check(self, tokens: list[int]) -> str | None:
-        self.client.facts = self.client.ask(greet, lambda: (self.layout, tokens))
+        self.client.facts = self.client.ask(inspect_served, lambda: (self.layout, tokens))
         return self.client.facts["fault"]
 
     @override
@@ -72,7 +72,7 @@ class RemoteModel(Model):
         return self.client
 
     @override
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> ModelIdentity:
         facts = self.client.facts
         weights = xxhash.xxh3_128_hexdigest(repr((self.name, self.revision, facts["weights"])).encode())
         return self._identity(facts["dtype"], weights) | {"remote": True}

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from jaxtyping import Float
 
     from ..graph import Circuit
-    from .baseline import Baseline
-    from .model import Model
+    from ..runner.model import RunnableModel
+    from .baseline import AblatedRun
 
 
 class Wiring:
@@ -35,7 +35,7 @@ class Wiring:
     logits. A group goes by the number of its first receiver."""
 
     @classmethod
-    def current(cls, model: Model) -> Wiring:
+    def current(cls, model: RunnableModel) -> Wiring:
         if (user := current_mediator()) is None:
             raise InputError("Nodes, receivers and circuits work only inside `with model.trace(...):`.")
         if user.interleaver is not model.nnsight.interleaver:
@@ -45,7 +45,7 @@ class Wiring:
             user.worker.wiring = cls(model, user)
         return user.worker.wiring
 
-    def __init__(self, model: Model, user: Any) -> None:
+    def __init__(self, model: RunnableModel, user: Any) -> None:
         if path := active_dropout(model.module):
             raise InputError(
                 f"{model.name} is in training mode, and the dropout in {path} would make nodes and circuits random. "
@@ -174,7 +174,7 @@ class Wiring:
 
     # Circuits
 
-    def cut(self, edges: Circuit, baseline: Baseline) -> None:
+    def cut(self, edges: Circuit, baseline: AblatedRun) -> None:
         """Make these edges carry the baseline."""
         if self.cut_edges is not None:
             raise InputError("This trace already has a circuit. Apply one circuit in each trace or invoke.")

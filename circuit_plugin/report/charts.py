@@ -10,7 +10,9 @@ from .picture import HELPS, HURTS, INK, PLAIN, STYLE, Picture
 
 
 @mpl.rc_context(STYLE)
-def size_curves(points: list[dict[str, Any]], own: dict[str, Any], random: list[dict[str, Any]], unit: str) -> Picture:
+def size_curves(
+    points: list[dict[str, Any]], own: dict[str, Any], random: list[dict[str, Any]], size_key: str
+) -> Picture:
     """Faithfulness, the metric and KL against size, with their intervals where there are any."""
     panels = {
         "faithfulness": (0, 1),
@@ -18,10 +20,10 @@ def size_curves(points: list[dict[str, Any]], own: dict[str, Any], random: list[
         "kl": (own.get("empty_kl"), 0),
     }
     names = [name for name in panels if own[name] is not None]
-    picture, points = Picture((3.7 * len(names), 2.8), layout="constrained"), [x for x in points if x[unit]]
+    picture, points = Picture((3.7 * len(names), 2.8), layout="constrained"), [x for x in points if x[size_key]]
     for axes, name in zip(picture.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         known = [point for point in points if point[name] is not None]
-        sizes, values = [point[unit] for point in known], [point[name] for point in known]
+        sizes, values = [point[size_key] for point in known], [point[name] for point in known]
         ends = [
             point.get("intervals", {}).get(name) or (value, value) for point, value in zip(known, values, strict=True)
         ]
@@ -36,9 +38,9 @@ def size_curves(points: list[dict[str, Any]], own: dict[str, Any], random: list[
                 markersize=3,
                 label="without error nodes",
             )
-        axes.plot(max(1, own[unit]), own[name], "o", color=INK, label="this circuit")
-        if drawn := [x for x in random if x[unit] and x[name] is not None]:
-            axes.plot([x[unit] for x in drawn], [x[name] for x in drawn], "x", color=HURTS, label="random circuits")
+        axes.plot(max(1, own[size_key]), own[name], "o", color=INK, label="this circuit")
+        if drawn := [x for x in random if x[size_key] and x[name] is not None]:
+            axes.plot([x[size_key] for x in drawn], [x[name] for x in drawn], "x", color=HURTS, label="random circuits")
         for level, word in zip(panels[name], ("empty", "model"), strict=True):
             if level is not None:
                 axes.axhline(level, color=PLAIN, linewidth=0.7, linestyle=":")
@@ -46,7 +48,7 @@ def size_curves(points: list[dict[str, Any]], own: dict[str, Any], random: list[
         axes.margins(y=0.1)
         axes.set(
             xscale="log",
-            xlabel=unit,
+            xlabel=size_key,
             title={"kl": "KL from the model", "metric": own["metric_name"]}.get(name, "Faithfulness"),
         )
         low, high = axes.get_xlim()

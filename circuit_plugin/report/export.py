@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, choose
-from ..features.circuit import FeatureCircuit
+from ..features.circuits.circuit import FeatureCircuit
 from ..files import PathLike, as_path, atomic, inert, write_bytes, write_text
 from ..graph import Ranking
 from ..graph.eap_ig import to_graph_json, to_graph_tensors

@@ -11,7 +11,7 @@ from matplotlib.patches import FancyBboxPatch
 from matplotlib.path import Path
 
 from ..errors import InputError, choose
-from ..features.circuit import FeatureCircuit
+from ..features.circuits.circuit import FeatureCircuit
 from ..files import PathLike, as_path, write_bytes
 from ..graph import Circuit
 from ..graph.storage import has_signed_scores

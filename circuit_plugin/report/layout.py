@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.places import place_of
-from ..features.names import Node
+from ..engine.site_names import layer_and_kind
+from ..features.bases.names import Node
 from ..graph import Circuit
 
 type Drawing = dict[str, Any]
@@ -61,7 +61,7 @@ def lay_out_features(effects: Mapping[str, float], edges: Sequence[str]) -> Draw
     width = MARGIN + column * (fullest + fullest % 2) + 20
     middle, y = (width + MARGIN - 20) / 2, 0.5
     nodes, rows = [_box("logits", "logits", "end", middle, y, 70)], []
-    for site in sorted(by_site, key=place_of, reverse=True):
+    for site in sorted(by_site, key=layer_and_kind, reverse=True):
         rows.append({"label": site, "y": ROW * (y + 1)})
         for place, name in enumerate(by_site[site]):
             line, turn = divmod(place, in_a_row)

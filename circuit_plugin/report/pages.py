@@ -10,8 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..errors import counted
 from ..evaluation.verdict import figure, verdict
-from ..features.names import Node
-from ..features.review import passages_of, review_rows
+from ..features.bases.names import Node
+from ..features.debiasing.review import passages_of, review_rows
 from ..files import PathLike, as_path, write_text
 from ..graph import Circuit
 from ..graph.storage import read_header
@@ -20,7 +20,7 @@ from .layout import faintest, lay_out_edges, lay_out_features, strengths
 from .words import methods_paragraph, pairs_tested
 
 if TYPE_CHECKING:
-    from ..features.circuit import FeatureCircuit
+    from ..features.circuits.circuit import FeatureCircuit
     from .study import Study
 
 EXTRA_COLUMNS = {
@@ -122,11 +122,11 @@ def review_page(rows: list[dict[str, str]]) -> str:
     return render("review.html", rows=rows, passages=[passages_of(row["passages"]) for row in rows])
 
 
-def _size_line(point: dict[str, Any], unit: str) -> str:
+def _size_line(point: dict[str, Any], noun: str) -> str:
     share, ends = point["faithfulness"], point.get("intervals", {}).get("faithfulness")
     text = "no behaviour" if share is None else f"faithfulness {figure(share)}"
     text += " ({} to {})".format(*map(figure, ends)) if ends else ""
-    return f"{counted(point[f'{unit}s'], unit)}: {text}, KL {figure(point['kl'])}"
+    return f"{counted(point[f'{noun}s'], noun)}: {text}, KL {figure(point['kl'])}"
 
 
 def _short(values: list[Any] | None) -> list[Any] | None:

@@ -19,8 +19,8 @@ from . import EXTRAS
 
 if TYPE_CHECKING:
     from ..evaluation.result import Result
-    from ..plugin.experiment import Experiment
     from ..plugin.model import Model
+    from ..runner.experiment import Experiment
     from ..tasks.task import Task
 
 MULTIPLES = (1 / 10, 1 / 5, 1 / 3, 2 / 3, 5 / 3, 10 / 3)

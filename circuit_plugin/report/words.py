@@ -40,29 +40,29 @@ def pairs_tested(found: dict[str, Any], used: dict[str, Any]) -> str:
     return f"{counted(count, 'pair')} (not known to be held out)"
 
 
-def methods_paragraph(found: dict[str, Any], used: dict[str, Any], size: str, unit: str) -> str:
+def methods_paragraph(found: dict[str, Any], used: dict[str, Any], size: str, noun: str) -> str:
     """`found` and `used` are the provenance of the circuit and of its evaluation."""
     text = f"We studied {_model(used)} on {_task(used)}. "
     if "method" in found:
         given = {**found.get("options", {}), **{name: found[name] for name in ("steps", "seed") if name in found}}
         given |= {"metric": found["metric"], "ablation": found["ablation"]}
         options = [f"{name} {x}" for name, x in given.items() if isinstance(x, int | float | str) and x is not False]
-        text += f"We ranked {unit}s by {found['ranked_by']}, with {METHODS[found['method']]}, "
+        text += f"We ranked {noun}s by {found['ranked_by']}, with {METHODS[found['method']]}, "
         text += f"on {counted(found['task']['pairs'], 'pair')}"
         text += f" of {_task(found)}" * (_task(found) != _task(used))
         text += f", in {_model(found)}" * (found["model"]["weights"] != used["model"]["weights"])
         text += f" ({', '.join(options)}). {found['sign'].capitalize()}. "
     elif "imported" in found:
-        text += f"The {unit}s' scores came from an {found['imported']}, whose sign convention is {found['sign']}. "
+        text += f"The {noun}s' scores came from an {found['imported']}, whose sign convention is {found['sign']}. "
     if "faithfulness_asked" in found:
         text += f"We took the smallest size that reached a faithfulness of {found['faithfulness_asked']} "
         text += f"on {counted(found['validation_pairs'], 'validation pair')}. "
     metrics = f"{used['metric']} and " * (used["metric"] != "kl")
     text += f"We evaluated {size} on {pairs_tested(found, used)} by {metrics}KL(model ‖ circuit), "
-    text += f"with every other {unit} set to {ABLATIONS[used['ablation']]}. "
+    text += f"with every other {noun} set to {ABLATIONS[used['ablation']]}. "
     text += "Faithfulness is (circuit − empty) / (model − empty), on means. "
     text += "Intervals are 95% bootstrap intervals over pairs. "
-    if unit == "edge":
+    if noun == "edge":
         text += f"Key and value inputs: {used['key_value_inputs']}. "
     else:
         text += "Sites without an SAE stayed intact, in the empty circuit too. "

@@ -7,7 +7,7 @@ import pytest
 
 from circuit_plugin.engine.network import Network
 from circuit_plugin.plugin import loading
-from circuit_plugin.plugin.experiment import Experiment
+from circuit_plugin.runner.experiment import Experiment
 
 KEYS = {"checkpoints": ["training/step-*"], "tasks": ["pairs.csv"], "methods": ["eap"], "edges": 4, "reports": False}
 

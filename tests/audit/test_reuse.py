@@ -44,7 +44,7 @@ def test_results_equal_the_script(project, activations):
 def test_discovery_and_evaluation_read_the_cache_instead_of_running_the_prompts(project, monkeypatch, ablation):
     expected = script("eap", 2, ablation=ablation)
     project.write(checkpoints=ONE, tasks=f'[{{source = "pairs.csv", ablation = "{ablation}"}}]', edges=6)
-    for name in ("bench.record", "ablation.sum_by_position"):
+    for name in ("worker.record", "ablation.sum_by_position"):
         monkeypatch.setattr(f"circuit_plugin.engine.{name}", None)
     # Attribution still runs the clean prompts, for which it gives the prefixes.
     monkeypatch.setattr(attribute, "record", lambda net, batch, prefixes, **more: record(net, batch, prefixes, **more))

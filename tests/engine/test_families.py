@@ -12,7 +12,7 @@ from circuit_plugin.engine.batch import Batch
 from circuit_plugin.engine.patch import patch
 from circuit_plugin.engine.plan import Plan
 from circuit_plugin.engine.record import record
-from circuit_plugin.plugin.experiment import Experiment
+from circuit_plugin.runner.experiment import Experiment
 
 import slow
 import tiny

@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import circuit_plugin as cp
-from circuit_plugin.features.names import Node, site_of_hook
-from circuit_plugin.features.releases import choose_ids
+from circuit_plugin.features.bases.names import Node, site_of_hook
+from circuit_plugin.features.bases.releases import choose_ids
 
 import saes
 import slow

@@ -10,7 +10,7 @@ from torch.autograd.functional import jvp
 
 import circuit_plugin as cp
 from circuit_plugin.evaluation.intervals import interval
-from circuit_plugin.features.names import Node
+from circuit_plugin.features.bases.names import Node
 
 import planted
 import saes
@@ -125,7 +125,7 @@ def test_integrated_gradients_approach_a_sites_true_ablation():
 
 @pytest.mark.parametrize("ablation", ["corrupted", "mean", "zero"])
 def test_evaluation_agrees_with_slow_ablation(ablation, monkeypatch):
-    monkeypatch.setattr("circuit_plugin.features.evaluation.has_behaviour", lambda *_: True)
+    monkeypatch.setattr("circuit_plugin.features.circuits.evaluation.has_behaviour", lambda *_: True)
     (model, made, features), task = setup("topk"), tiny.task(4, mixed=False)
     circuit = features.rank(task, "attribution", positions="token").top(150)
     others = [

@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from sklearn.linear_model import LogisticRegression
 
 import circuit_plugin as cp
-from circuit_plugin.features.probe import pooled
-from circuit_plugin.features.reading import cards
-from circuit_plugin.features.review import read_review
+from circuit_plugin.features.circuits.reading import cards
+from circuit_plugin.features.debiasing.probe import pooled
+from circuit_plugin.features.debiasing.review import read_review
 
 import saes
 

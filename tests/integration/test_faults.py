@@ -20,7 +20,7 @@ reports = false
 """
 # Each audit is forked from a process that has done its imports, so that kills land in the work.
 PROGRAM = """
-import os, sys, pipelines.cli, circuit_plugin.plugin.resume as progress
+import os, sys, pipelines.cli, circuit_plugin.runner.resume as progress
 progress.SECONDS_BETWEEN_SAVES = 0.02
 sys.stdout = sys.stderr = open(os.devnull, "w")
 sys.argv = ["circuits", "audit", path]

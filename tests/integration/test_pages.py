@@ -9,9 +9,9 @@ from playwright.sync_api import expect
 
 import circuit_plugin as cp
 from circuit_plugin.evaluation.verdict import figure
-from circuit_plugin.features.circuit import Card
+from circuit_plugin.features.circuits.circuit import Card
+from circuit_plugin.features.debiasing.review import read_review, write_review
 from circuit_plugin.features.jobs import circuit_job
-from circuit_plugin.features.review import read_review, write_review
 from circuit_plugin.report.pages import write_feature_report, write_review_page
 
 import planted

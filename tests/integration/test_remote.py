@@ -12,8 +12,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import circuit_plugin as cp
-from circuit_plugin.remote.backend import Backend
-from circuit_plugin.remote.client import Client
+from circuit_plugin.runner.ndif.backend import Backend
+from circuit_plugin.runner.ndif.client import Client
 
 import planted
 import saes
@@ -85,7 +85,7 @@ def test_in_the_sandbox_forward_work_is_right_and_gradient_methods_refuse(servin
 
 @pytest.mark.parametrize("method", ["learned", "acdc", "exact", "eap-ig"])
 def test_work_that_is_cut_at_every_chance_gives_the_same_result(serving, method, monkeypatch):
-    monkeypatch.setattr("circuit_plugin.remote.client.STRETCH", {True: 10})
+    monkeypatch.setattr("circuit_plugin.runner.ndif.client.STRETCH", {True: 10})
     ndif, task = serving("gpt2"), tiny.task(4)
     options = {"batch_size": 2, **{"learned": {"effort": 0.02}, "acdc": {"tau": 1e-4}}.get(method, {})}
     whole, cut = (cp.load(ndif.model, remote=cp.Server(ndif.url, seconds=seconds)) for seconds in (100, 1e-6))

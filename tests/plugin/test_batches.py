@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import circuit_plugin as cp
 from circuit_plugin import InputError
-from circuit_plugin.engine.batching import Batcher
+from circuit_plugin.runner.batching import Batcher
 
 import slow
 import tiny

@@ -10,8 +10,8 @@ import circuit_plugin as cp
 from circuit_plugin.evaluation.attention import attention
 from circuit_plugin.evaluation.intervals import interval
 from circuit_plugin.evaluation.mib import MibCurve
-from circuit_plugin.plugin.experiment import Experiment
 from circuit_plugin.report.words import pairs_tested
+from circuit_plugin.runner.experiment import Experiment
 from circuit_plugin.tasks.task import parts_as_recorded
 
 import planted

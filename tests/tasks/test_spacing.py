@@ -6,7 +6,7 @@ import pytest
 
 import circuit_plugin as cp
 from circuit_plugin.plugin import spelling
-from circuit_plugin.plugin.experiment import Experiment
+from circuit_plugin.runner.experiment import Experiment
 from circuit_plugin.tasks.encoding import encode_usable
 from circuit_plugin.tasks.loading import builtin_tasks
 
@@ -69,7 +69,7 @@ def asked(monkeypatch):
     sizes, score = [], spelling._score
     monkeypatch.setattr(spelling, "_LOG_PROBS", {})
     monkeypatch.setattr(
-        spelling, "_score", lambda bench, state: sizes.append(len(bench.examples)) or score(bench, state)
+        spelling, "_score", lambda worker, state: sizes.append(len(worker.examples)) or score(worker, state)
     )
     return sizes
 

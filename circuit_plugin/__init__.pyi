@@ -1,0 +1,47 @@
+# The public names. lazy_loader reads this file when the package is imported.
+from .audit.audit import Audit as Audit
+from .errors import InputError as InputError
+from .evaluation.check import Check as Check
+from .evaluation.check import check as check
+from .evaluation.compare import Comparison as Comparison
+from .evaluation.compare import compare as compare
+from .evaluation.controls import cross_evaluate as cross_evaluate
+from .evaluation.controls import random_circuit as random_circuit
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.mib import mib_curve as mib_curve
+from .evaluation.result import Result as Result
+from .evaluation.roc import Roc as Roc
+from .evaluation.roc import roc as roc
+from .evaluation.smallest import smallest_circuit as smallest_circuit
+from .features.bases.training import train_saes as train_saes
+from .features.behaviours import find_behaviours as find_behaviours
+from .features.circuits.circuit import FeatureCircuit as FeatureCircuit
+from .features.circuits.circuit import FeatureRanking as FeatureRanking
+from .features.debiasing.debiased import Debiased as Debiased
+from .features.debiasing.probe import Probe as Probe
+from .features.debiasing.shift import Shift as Shift
+from .features.model import FeatureModel as FeatureModel
+from .features.model import attach_saes as attach_saes
+from .features.texts import load_labelled as load_labelled
+from .graph import Circuit as Circuit
+from .graph import Graph as Graph
+from .graph import Ranking as Ranking
+from .graph.loading import load_edges as load_edges
+from .graph.published import published_circuit as published_circuit
+from .methods.discover import discover as discover
+from .methods.resample import resample as resample
+from .models import Architecture as Architecture
+from .plugin.loading import load as load
+from .plugin.model import Model as Model
+from .report.export import export as export
+from .report.figures import draw as draw
+from .report.study import Study as Study
+from .report.study import study as study
+from .runner.cache import Activations as Activations
+from .runner.ndif.server import Server as Server
+from .runner.recording import record_activations as record_activations
+from .tasks.loading import load_task as load_task
+from .tasks.task import Pair as Pair
+from .tasks.task import Task as Task
+
+__version__: str

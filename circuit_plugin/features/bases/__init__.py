@@ -1,0 +1,1 @@
+"""SAEs: loading, training, attaching and checking them. The only importer of sae_lens."""

@@ -1,0 +1,1 @@
+"""Circuits of features: ranking, connecting, evaluating and describing their nodes."""

@@ -1,0 +1,1 @@
+"""SHIFT: taking from a linear probe the features that it should not rely on."""

@@ -1,1 +1,0 @@
-"""Running the engine on an NDIF server, through nnsight, with no weights on the client."""
