@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from ..errors import InputError, listing
 from ..files import make_folder, write_text
+from ..graph.provenance import ModelIdentity, Provenance
 
 CIRCUIT_FILES = ("ranking.parquet", "circuit.json", "evaluation.json", "study.json", "report.html")
 REDRAWN = ("study.json", "report.html")
@@ -114,12 +115,12 @@ class RunFolder:
             return {"settings": {}, "first_part": None, "files": {}}
 
 
-def model_settings(identity: dict[str, Any]) -> dict[str, Any]:
+def model_settings(identity: ModelIdentity) -> dict[str, Any]:
     """What makes two models the same, wherever they are stored."""
     return {"model": identity["weights"], "tokenizer": identity["tokenizer"]}
 
 
-def experiment_settings(provenance: dict[str, Any]) -> dict[str, Any]:
+def experiment_settings(provenance: Provenance) -> dict[str, Any]:
     return {
         **model_settings(provenance["model"]),
         "pairs": provenance["task"]["data"],

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import InputError
 from .options import TaskOptions
 
 if TYPE_CHECKING:
     from ..graph import Circuit, Ranking
+    from ..graph.provenance import Provenance
     from ..plugin.model import Model
     from ..tasks.task import Task
 
 
-def load_as_saved(name: str, given: TaskOptions, found: Sequence[dict[str, Any]]) -> tuple[Task, TaskOptions]:
+def load_as_saved(name: str, given: TaskOptions, found: Sequence[Provenance]) -> tuple[Task, TaskOptions]:
     """The task, and the options that were used. Those that were not `given` come from what was `found` on it.
 
     Another task takes only what concerns the model rather than the file, and any names of columns that it has too.
@@ -53,7 +54,7 @@ def pairs_to_test(
     return held_out(task, recorded, model.tokenizer, model.module.config, saved[0].graph.positions)
 
 
-def _saved_options(provenance: dict[str, Any]) -> TaskOptions:
+def _saved_options(provenance: Provenance) -> TaskOptions:
     from ..tasks.metrics import METRICS
 
     task = provenance["task"]

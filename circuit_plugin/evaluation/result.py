@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jaxtyping import Bool, Float
 
     from ..graph import Circuit
+    from ..graph.provenance import Provenance
 
 ROUNDING = 1e-6
 """A gap that is smaller than this share of the metric is rounding error."""
@@ -55,7 +56,7 @@ class Result:
     """Whether the circuit's likeliest token is the model's, at each of the pair's answer positions."""
     top_tokens: list[dict[str, Any]]
     """For the first pairs: the likeliest tokens of the "model", the "circuit" and the "empty" circuit."""
-    provenance: dict[str, Any]
+    provenance: Provenance
     rows: list[int]
     """Where each pair stands in its source."""
     unrelated: tuple[Result, ...] = ()
@@ -126,8 +127,10 @@ class Result:
     def differences(self) -> list[str]:
         """How this evaluation's set-up differs from the one that found the circuit."""
         found, now = self.circuit.provenance, self.provenance
-        changed = [key for key in ("metric", "ablation", "bos", "chat") if found.get(key, now[key]) != now[key]]
-        notes = [f"found with {key} {found[key]!r}, evaluated with {now[key]!r}" for key in changed]
+        changed = [
+            key for key in ("metric", "ablation", "bos", "chat") if key in found and found.get(key) != now.get(key)
+        ]
+        notes = [f"found with {key} {found.get(key)!r}, evaluated with {now.get(key)!r}" for key in changed]
         if "model" in found and found["model"]["weights"] != now["model"]["weights"]:
             notes.append(f"found on other weights, those of {found['model']['name']}")
         return notes

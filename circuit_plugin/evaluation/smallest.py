@@ -12,6 +12,7 @@ from .evaluate import evaluate
 
 if TYPE_CHECKING:
     from ..graph import Circuit, Ranking
+    from ..graph.provenance import Provenance
     from ..plugin.model import Model
     from ..tasks.task import Task
 
@@ -41,5 +42,9 @@ def smallest_circuit(model: Model, validation: Task, ranking: Ranking, faithfuln
                 break
             failed = size
     circuit = ranking.top(reached)
-    chosen = {"faithfulness_asked": faithfulness, "validation_faithfulness": value, "validation_pairs": result.pairs}
+    chosen: Provenance = {
+        "faithfulness_asked": faithfulness,
+        "validation_faithfulness": value,
+        "validation_pairs": result.pairs,
+    }
     return replace(circuit, provenance={**circuit.provenance, **chosen})

@@ -88,7 +88,7 @@ def find_behaviours(
         members = [found[index] for index in typical if fitted.labels_[index] == label]
         chosen = random.Random(seed).sample([ids for _, ids in members], min(len(members), CIRCUIT_EXAMPLES))
         with _experiment(features, chosen) as experiment:
-            provenance = {**experiment.provenance(), "method": "attribution", "steps": 1, "saes": features.digest}
+            provenance = experiment.provenance() | {"method": "attribution", "steps": 1, "saes": features.digest}
             circuit = FeatureRanking(node_effects(features, experiment, {}, 1), provenance).top(nodes)
             circuit = edges_of(features, experiment, {}, circuit)
         examples = []

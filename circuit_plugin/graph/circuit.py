@@ -38,7 +38,9 @@ class Circuit:
         if isinstance(edges, str):
             raise InputError(f"edges is the one string {edges!r}. Give a list of edge names.")
         graph = _graph_of(model, granularity)
-        known = {"d_model": model.module.config.get_text_config().hidden_size} if hasattr(model, "module") else {}
+        known = Provenance()
+        if hasattr(model, "module"):
+            known["d_model"] = model.module.config.get_text_config().hidden_size
         return cls(graph, graph.indices(dict.fromkeys(edges)), None, known)
 
     @classmethod
@@ -100,7 +102,7 @@ class Circuit:
     def top_or_empty(self, edges: int) -> Circuit:
         """As `top`, for trying sizes. `provenance["why_empty"]` stands in for the warning."""
         best = slice(whole_number("The number of edges", edges, least=0))
-        scores, provenance = None if self.scores is None else self.scores[best], dict(self.provenance)
+        scores, provenance = None if self.scores is None else self.scores[best], self.provenance.copy()
         provenance.pop("why_empty", None)
         asked = Circuit(self.graph, self.indices[best], scores, provenance | {"edges_asked": int(edges)})
         live = asked.prune()

@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import InputError, choose
 from .circuit import Circuit
 from .graph import Graph
+from .provenance import Provenance
 from .ranking import Ranking
 from .storage import header
 
@@ -68,7 +69,7 @@ def from_graph_json(stored: dict[str, Any], model: Graph | None = None) -> Ranki
         ranking = Ranking(graph, np.zeros(len(graph)), order, {"ranked_by": MEMBERSHIP})
     else:
         raise InputError("It has no scores, and no edge or node is in its circuit. Save it after attribution.")
-    known = own["provenance"] if own else {"imported": "EAP-IG graph", "sign": "not stated in the file"}
+    known: Provenance = own["provenance"] if own else {"imported": "EAP-IG graph", "sign": "not stated in the file"}
     ranking = replace(ranking, node_scores=node_scores or None).with_provenance({**known, "eap_ig_cfg": config})
     if not (own or kept.any()):
         return ranking.with_provenance({"scores_only": True})
@@ -109,7 +110,7 @@ def to_graph_json(circuit: Circuit, ranking: Ranking | None = None) -> dict[str,
         "edges": {name: {"score": score, "in_graph": member} for name, score, member in edges},
     }
     foreign = "imported" in circuit.provenance and graph == circuit.graph
-    ranks = {"scores": "ranks"} if ranking is not None and not ranking.is_ordered_by_size else {}
+    ranks: Provenance = {"scores": "ranks"} if ranking is not None and not ranking.is_ordered_by_size else {}
     return stored if foreign else {**stored, OURS: header("ranking", circuit.graph, circuit.provenance | ranks)}
 
 

@@ -88,6 +88,13 @@ class Provenance(TypedDict, total=False):
     why_empty: str
     imported: str
     scores: str
+    scores_only: bool
+    eap_ig_cfg: dict[str, Any]
+    d_model: int
+    source: str
+    faithfulness_asked: float
+    validation_faithfulness: float | None
+    validation_pairs: int
 
     # Features
     saes: str

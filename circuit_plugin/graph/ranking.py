@@ -108,10 +108,10 @@ class Ranking(Mapping[str, float]):
 
     def with_provenance(self, more: Provenance) -> Ranking:
         """The same ranking, and its own circuit, with more recorded about what made them."""
-        provenance = {**self.provenance, **more}
+        provenance = self.provenance | more
         circuit = self.circuit
         if circuit is not None:
-            circuit = replace(circuit, provenance={**circuit.provenance, **provenance})
+            circuit = replace(circuit, provenance=circuit.provenance | provenance)
         return replace(self, provenance=provenance, circuit=circuit)
 
     def save(self, path: PathLike) -> None:

@@ -27,6 +27,7 @@ from .removal import Removal, downstream
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
+    from ..graph.provenance import Search
     from ..runner.worker import State, Worker
     from .options import AcdcOptions
 
@@ -55,7 +56,7 @@ def acdc(job: Job, options: AcdcOptions) -> Ranking:
     tested = np.any([state["tested"] for state in found], axis=0)
     rule = "rise in loss when tested, kept edges first" if len(found) == 1 else "share of searches that keep it"
     ranking = job.ranking(effects if len(found) == 1 else share, [share, tested, np.abs(effects)], rule, candidates)
-    summaries = [
+    summaries: list[Search] = [
         {
             "tau": threshold,
             "order": name,

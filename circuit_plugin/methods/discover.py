@@ -19,6 +19,7 @@ from .job import Job
 from .options import AnyOptions
 
 if TYPE_CHECKING:
+    from ..graph.provenance import Provenance
     from ..plugin.model import Model
 
 
@@ -53,7 +54,7 @@ def discover(
     settings: dict[str, Any] = {name: value for name, value in options.items() if name not in own}
     with Experiment(model, task, **settings) as experiment:
         described = json.loads(json.dumps(own, default=_describe))
-        provenance = {"method": method, "options": described, "seed": whole_number("seed", seed, 0)}
+        provenance: Provenance = {"method": method, "options": described, "seed": whole_number("seed", seed, 0)}
         provenance |= experiment.provenance()
         if not model.gradients and METHODS[method].needs_gradients:
             raise InputError(f"{method} needs gradients. {NO_GRADIENTS}")

@@ -21,6 +21,7 @@ from .scales import unrelated_tasks
 from .training import EdgeMasks, divergence, hard_concrete, train
 
 if TYPE_CHECKING:
+    from ..graph.provenance import Provenance
     from ..runner.worker import State, Worker
     from .options import EdgePruningOptions
 
@@ -47,7 +48,7 @@ def edge_pruning(job: Job, options: EdgePruningOptions) -> Ranking:
     circuit = ranking.fill(size)
     if not circuit:
         raise InputError(f"No circuit of {size:,} edges reaches the logits. Ask for more edges, or more steps.")
-    reached = {"edges_learned": learned, "sparsity": 1 - len(circuit) / len(graph)}
+    reached: Provenance = {"edges_learned": learned, "sparsity": 1 - len(circuit) / len(graph)}
     return replace(ranking, circuit=circuit).with_provenance(reached)
 
 

@@ -15,6 +15,7 @@ from ..graph.ranking import DEFAULT_EDGES
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
+    from ..graph.provenance import Provenance
     from ..runner.experiment import Experiment
 
 
@@ -49,7 +50,7 @@ class Job:
 
     def ranking(self, scores: np.ndarray, keys: list[np.ndarray], rule: str, prior: object = None) -> Ranking:
         """Order the edges by `keys`, highest first and the first key first, then as a `prior` ranking does."""
-        provenance = {"ranked_by": rule, "ablation": self.experiment.ablation}
+        provenance: Provenance = {"ranked_by": rule, "ablation": self.experiment.ablation}
         if isinstance(prior, Ranking):
             keys, provenance["then_by"] = [*keys, -np.argsort(prior.order)], "the prior's order"
         order = np.lexsort([-key.astype(np.float64) for key in reversed(keys)])

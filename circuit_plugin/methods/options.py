@@ -28,7 +28,7 @@ class Option:
 
 def as_list(value: Any) -> list[Any]:
     """An option that takes one value or several, as a list."""
-    return list(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else [value]
+    return list(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else [value]
 
 
 def _one_of(*choices: str) -> Check:

@@ -1,8 +1,7 @@
 """A result in plain sentences: which pairs it was tested on, and a paragraph of methods for a paper."""
 
-from typing import Any
-
 from ..errors import counted
+from ..graph.provenance import Provenance
 
 METHODS = {
     "learned": "a budgeted edge mask learned from an EAP-IG prior",
@@ -25,7 +24,7 @@ ABLATIONS = {
 }
 
 
-def _is_held_out(found: dict[str, Any], used: dict[str, Any]) -> bool:
+def _is_held_out(found: Provenance, used: Provenance) -> bool:
     """Whether the pairs that found a circuit and those that tested it are two parts of one recorded split."""
     for one, other in zip(found.get("task", {}).get("splits", ()), used["task"].get("splits", ()), strict=False):
         if one != other:
@@ -33,14 +32,14 @@ def _is_held_out(found: dict[str, Any], used: dict[str, Any]) -> bool:
     return False
 
 
-def pairs_tested(found: dict[str, Any], used: dict[str, Any]) -> str:
+def pairs_tested(found: Provenance, used: Provenance) -> str:
     count = used["task"]["pairs"]
     if _is_held_out(found, used):
         return counted(count, "held-out pair")
     return f"{counted(count, 'pair')} (not known to be held out)"
 
 
-def methods_paragraph(found: dict[str, Any], used: dict[str, Any], size: str, noun: str) -> str:
+def methods_paragraph(found: Provenance, used: Provenance, size: str, noun: str) -> str:
     """`found` and `used` are the provenance of the circuit and of its evaluation."""
     text = f"We studied {_model(used)} on {_task(used)}. "
     if "method" in found:
@@ -75,12 +74,12 @@ def methods_paragraph(found: dict[str, Any], used: dict[str, Any], size: str, no
     return f"{text}BOS: {used['bos']}. Software: {versions}."
 
 
-def _model(provenance: dict[str, Any]) -> str:
+def _model(provenance: Provenance) -> str:
     model = provenance["model"]
     revision = f" at revision {model['revision']}" if model["revision"] else ""
     return f"{model['name']}{revision} ({model['dtype']}, weights {model['weights'][:12]})"
 
 
-def _task(provenance: dict[str, Any]) -> str:
+def _task(provenance: Provenance) -> str:
     task = provenance["task"]
     return f"the task {task['name']}" + (f" with the corruption {task['corruption']}" if task.get("corruption") else "")

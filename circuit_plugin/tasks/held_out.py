@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from ..errors import InputError, counted
+from ..graph.provenance import TaskRecord
 from .encoding import checked_task, usable_task
 from .task import Pair, Task, parts_as_recorded
 
@@ -21,7 +22,7 @@ def prompt_marks(pairs: Iterable[Pair]) -> str:
     return "".join(sorted({_mark(pair) for pair in pairs}))
 
 
-def seen_pairs(task: Task, recorded: dict[str, Any]) -> set[Pair]:
+def seen_pairs(task: Task, recorded: TaskRecord) -> set[Pair]:
     """The pairs whose clean prompt is among those of the `recorded` task."""
     marks = recorded.get("prompts", "")
     known = {marks[start : start + _MARK_LENGTH] for start in range(0, len(marks), _MARK_LENGTH)}
@@ -29,7 +30,7 @@ def seen_pairs(task: Task, recorded: dict[str, Any]) -> set[Pair]:
 
 
 def held_out(
-    task: Task, recorded: Sequence[dict[str, Any]], tokenizer: Any, config: Any, positions: str | None = None
+    task: Task, recorded: Sequence[TaskRecord], tokenizer: Any, config: Any, positions: str | None = None
 ) -> tuple[Task | None, Task]:
     """The training pairs of the first circuit, if they can be told, and the pairs that found none of the circuits.
 

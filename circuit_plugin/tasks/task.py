@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from ..errors import InputError, choose, flag, listing, whole_number
+from ..graph.provenance import SplitStep, TaskRecord
 
 if TYPE_CHECKING:
     from .metrics import MetricFunction
@@ -60,7 +61,7 @@ class Task:
     spans: tuple[str, ...] = ()
     """The span names of the whole task, which its parts keep so that their graphs agree."""
     notes: tuple[str, ...] = ()
-    origin: dict[str, Any] = field(default_factory=dict, compare=False)
+    origin: TaskRecord = field(default_factory=lambda: TaskRecord(), compare=False)
     """How the pairs were generated and split, for provenance."""
     refit: Callable[[Any], Task] | None = field(default=None, compare=False)
     """For generated pairs and lists of verbs: makes them again, from the words that suit a tokenizer."""
@@ -106,7 +107,10 @@ class Task:
             fault = f"{self.name} has no row {listing(sorted(unknown))}" if wanted else "No row was given"
             raise InputError(f"{fault}. Give some of a result's `rows`.")
         pairs = tuple(pair for pair in self.pairs if pair.row in wanted)
-        origin = {**self.origin, "filtered_out": self.origin.get("filtered_out", 0) + len(self) - len(pairs)}
+        origin: TaskRecord = {
+            **self.origin,
+            "filtered_out": self.origin.get("filtered_out", 0) + len(self) - len(pairs),
+        }
         refit = self.refit and (lambda tokenizer: self.fit(tokenizer).only(wanted))
         return replace(self, pairs=pairs, origin=origin, refit=refit)
 
@@ -124,19 +128,22 @@ class Task:
         else:
             by = choose("way to split", by or "prompt", WAYS_TO_SPLIT)
 
-        step = {"test": test, "seed": seed, "by": by}
+        step: SplitStep = {"test": test, "seed": seed, "by": by}
         return self._part({"part": "train", **step}), self._part({"part": "test", **step})
 
-    def _part(self, step: dict[str, Any]) -> Task:
+    def _part(self, step: SplitStep) -> Task:
         """The step records what was divided: with one seed, the halves of two different sets of pairs can overlap."""
         flags = _held_out(self.pairs, step["test"], step["seed"], step["by"])
         pairs = tuple(pair for pair, held in zip(self.pairs, flags, strict=True) if held == (step["part"] == "test"))
-        origin = {**self.origin, "splits": [*self.origin.get("splits", []), {**step, "of": _digest(self.pairs)}]}
+        origin: TaskRecord = {
+            **self.origin,
+            "splits": [*self.origin.get("splits", []), {**step, "of": _digest(self.pairs)}],
+        }
         refit = self.refit and (lambda tokenizer: self.fit(tokenizer)._part(step))
         return replace(self, pairs=pairs, origin=origin, refit=refit)
 
 
-def parts_as_recorded(task: Task, recorded: dict[str, Any]) -> tuple[Task | None, Task]:
+def parts_as_recorded(task: Task, recorded: TaskRecord) -> tuple[Task | None, Task]:
     """The training and test pairs, if `recorded` is the provenance of this task's training part. Else None, and all."""
     train, test = task, None
     for step in recorded.get("splits", ()):

@@ -18,6 +18,7 @@ from .effects import Effects
 from .nodes import ablation_setup, check_circuit, check_positions, named, numbered, open_experiment
 
 if TYPE_CHECKING:
+    from ...graph.provenance import Provenance
     from ...runner.experiment import Experiment
     from ...runner.worker import State, Worker
     from ...tasks.task import Task
@@ -57,8 +58,13 @@ def rank(
         refuse_kl(method, experiment.metric, None)
         effects = node_effects(features, experiment, ablation_setup(features, experiment, ablation), steps)
     graph = experiment.graph
-    details = {"ablation": ablation, "positions": graph.positions, "saes": features.digest, "spans": list(graph.spans)}
-    provenance = {
+    details: Provenance = {
+        "ablation": ablation,
+        "positions": graph.positions,
+        "saes": features.digest,
+        "spans": list(graph.spans),
+    }
+    provenance: Provenance = {
         **experiment.provenance(),
         "method": method,
         "steps": steps,

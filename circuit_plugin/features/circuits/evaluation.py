@@ -22,6 +22,7 @@ from .circuit import FeatureCircuit
 from .nodes import ablation_setup, check_circuit, check_positions, numbered, open_experiment
 
 if TYPE_CHECKING:
+    from ...graph.provenance import Provenance
     from ...runner.worker import State, Worker
     from ...tasks.task import Task
     from ..bases.attached import Attached
@@ -53,7 +54,7 @@ class FeatureResult:
     intervals: dict[str, tuple[float, float] | None]
     """The 95% bootstrap intervals, over pairs, of the metric, KL and each share."""
     pairs: int
-    provenance: dict[str, Any]
+    provenance: Provenance
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "tested": "nodes only, not edges", **stamp("feature-evaluation")}
@@ -97,7 +98,7 @@ def evaluate(
         setup = ablation_setup(features, experiment, ablation)
         table = features.run(experiment, "Evaluating", _evaluate, setup, holds_all=True, masks=masks)["table"]
 
-    provenance = {**experiment.provenance(), "ablation": ablation, "saes": features.digest}
+    provenance = experiment.provenance() | {"ablation": ablation, "saes": features.digest}
     results = [
         _result(circuit, experiment.metric.name, table[:2, 0], table[mine], provenance)
         for circuit, mine in zip(many, run_numbers, strict=True)
@@ -106,7 +107,7 @@ def evaluate(
 
 
 def _result(
-    circuit: FeatureCircuit, metric_name: str, ends: np.ndarray, runs: np.ndarray, provenance: dict[str, Any]
+    circuit: FeatureCircuit, metric_name: str, ends: np.ndarray, runs: np.ndarray, provenance: Provenance
 ) -> FeatureResult:
     """`ends` is each pair's metric in the model and the empty circuit. `runs` has a row for each of `SHARES`."""
     (model, empty), (metric, kl, disagreements) = ends, runs[0]
