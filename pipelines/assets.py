@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,22 @@ from typing import Any
 import dagster as dg
 
 from circuit_plugin import Audit, InputError
+from circuit_plugin.audit.failures import record_failure
 from circuit_plugin.audit.features import steps_of
-from circuit_plugin.audit.finding import Finding
+from circuit_plugin.audit.hub import Hub
 from circuit_plugin.audit.partition import Made, Partition
 from circuit_plugin.audit.prompts import PARTS
 from circuit_plugin.audit.reports import OVERVIEW, write_overview
 from circuit_plugin.audit.store import digest
-from circuit_plugin.audit.verdict import CHECKS
+from circuit_plugin.audit.verdict import CHECKS, outcome
 from circuit_plugin.audit.webhook import alert_not_audited
 
+from . import verdicts
 from .feature_assets import behaviours, feature_circuit, saes, shift, shift_review
 from .names import POOL, Names
 from .pages import link
 
 type Step = Callable[[Partition, dg.AssetExecutionContext], dg.MaterializeResult]
-DRIFT_FIGURES = ("behaviour", "baseline_faithfulness", "overlap", "weighted_overlap", "rank_correlation")
 OWN_OVERVIEW = "circuits/own_overview"
 """A tag on runs whose starter writes the overview, once for them all."""
 
@@ -81,23 +83,17 @@ def evaluation(partition: Partition, _: dg.AssetExecutionContext) -> dg.Material
 def drift(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
     """The checkpoint against its baseline: is the behaviour still there, and is it done the same way?"""
     findings = partition.drift()
-    metadata = {
-        f"{finding.method} {name}": value
-        for finding in findings
-        for name in ("status", "baseline", *DRIFT_FIGURES)
-        if (value := getattr(finding, name)) is not None
-    }
-    metadata["history"] = dg.MetadataValue.path(str(partition.audit.output / "history.parquet"))
-    version = digest([(each.origin.circuit, each.origin.baseline, each.status) for each in findings])
-    checks = [_check(name, findings) for name in CHECKS]
-    return dg.MaterializeResult(metadata=metadata, data_version=dg.DataVersion(version), check_results=checks)
+    judged = [check for check in CHECKS if outcome(check, findings) != "not judged"]
+    return dg.MaterializeResult(
+        metadata=verdicts.metadata(partition.audit, findings),
+        data_version=dg.DataVersion(verdicts.data_version(findings)),
+        check_results=[verdicts.check_result(check, findings) for check in judged],
+    )
 
 
-def report(partition: Partition, context: dg.AssetExecutionContext) -> dg.MaterializeResult:
+def report(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
     """A page for each circuit that opens offline, with its curves and controls, and the overview of the audit."""
     made, output = {method: partition.report(method) for method in partition.audit.methods}, partition.audit.output
-    if OWN_OVERVIEW not in context.run.tags:
-        write_overview(partition.audit)
     shown: dict[str, Any] = {"overview": link(output, output / OVERVIEW)}
     for method, each in made.items():
         shown[f"{method} report"] = link(output, partition.folder / method / "report.html")
@@ -123,6 +119,8 @@ ON_FEATURES: dict[Step, list[Step]] = {
     shift: [saes, shift_review],
     behaviours: [saes],
 }
+WITH_PAGES = (report, feature_circuit, shift_review)
+"""The steps that write a page for the overview to link to."""
 
 
 def steps(audit: Audit) -> list[Step]:
@@ -146,33 +144,59 @@ def _asset(names: Names, step: Step) -> dg.AssetsDefinition:
         for name, description in (CHECKS.items() if step is drift else ())
     ]
 
-    @dg.asset(
-        key=key,
+    spec = dg.AssetSpec(
+        key,
         deps=[names.asset(parent.__name__) for parent in (PARENTS | ON_FEATURES)[step]],
         description=" ".join((step.__doc__ or "").split()),
         partitions_def=partitions,
-        check_specs=checks,
         group_name=names("circuits"),
+        skippable=bool(checks),
+    )
+
+    # Only an asset that can be subset may leave a check out, which Dagster then shows as skipped.
+    @dg.multi_asset(
+        name=key.to_python_identifier(),
+        specs=[spec],
+        check_specs=checks,
+        can_subset=bool(checks),
         pool=None if step in (prompts, circuit) else POOL,
     )
-    def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
+    def asset(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult | dg.AssetCheckResult]:
         keys = partitions.get_partition_key_from_str(context.partition_key).keys_by_dimension
-        partition = _partition(context.run.run_id, names.audit.path, keys["checkpoint"], keys["task"])
+        partition = _partition(context.run.run_id, names.audit.path, names.hub, keys["checkpoint"], keys["task"])
         try:
-            return step(partition, context)
+            result = step(partition, context)
         except Exception as error:
-            alert_not_audited(partition, str(error))
+            _tell_of_failure(partition, str(error), context)
             if isinstance(error, InputError):
                 raise dg.Failure(str(error), allow_retries=False) from None
             raise
+        if context.selected_asset_keys:
+            yield dg.MaterializeResult(metadata=result.metadata, data_version=result.data_version)
+        selected = {check.name for check in context.selected_asset_check_keys}
+        yield from (check for check in result.check_results if check.check_name in selected)
+        if step in WITH_PAGES:
+            _refresh_overview(partition, context)
 
     return asset
 
 
 @lru_cache(maxsize=1)
-def _partition(run: str, path: Path, checkpoint: str, task: str) -> Partition:
+def _partition(run: str, path: Path, hub: Hub | None, checkpoint: str, task: str) -> Partition:
     """The steps of one run in one process share a look at the audit file and the checkpoint."""
-    return Audit.read(path).partition(checkpoint, task)
+    return Audit.read(path, hub).partition(checkpoint, task)
+
+
+def _tell_of_failure(partition: Partition, reason: str, context: dg.AssetExecutionContext) -> None:
+    alert_not_audited(partition, reason)
+    with suppress(InputError, OSError):  # The same fault may stop this too, and must not hide the step's own reason.
+        record_failure(partition.audit.history(), partition, reason)
+        _refresh_overview(partition, context)
+
+
+def _refresh_overview(partition: Partition, context: dg.AssetExecutionContext) -> None:
+    if partition.audit.settings.reports and OWN_OVERVIEW not in context.run.tags:
+        write_overview(partition.audit)
 
 
 def _result(made: dict[str, Made], figures: list[str], more: dict[str, Any]) -> dg.MaterializeResult:
@@ -186,13 +210,3 @@ def _result(made: dict[str, Made], figures: list[str], more: dict[str, Any]) -> 
 
 def _folder(partition: Partition) -> dict[str, Any]:
     return {"folder": dg.MetadataValue.path(str(partition.folder))}
-
-
-def _check(name: str, findings: list[Finding]) -> dg.AssetCheckResult:
-    failed, warned = any(name in each.failed for each in findings), any(name in each.warned for each in findings)
-    return dg.AssetCheckResult(
-        check_name=name,
-        passed=not (failed or warned),
-        severity=dg.AssetCheckSeverity.WARN if warned and not failed else dg.AssetCheckSeverity.ERROR,
-        metadata={each.method: each.notes.get(name, f"Nothing to report: {each.status}.") for each in findings},
-    )

@@ -7,10 +7,13 @@ import dagster as dg
 
 from circuit_plugin import Audit, InputError
 from circuit_plugin.audit.checkpoints import Checkpoint
+from circuit_plugin.audit.failures import reason_for
 from circuit_plugin.audit.folders import TOKENIZER_FILES, is_among
+from circuit_plugin.audit.reports import write_overview
 from circuit_plugin.errors import listing
 
 from .names import Names, partition_key
+from .verdicts import correct_verdicts, data_version, shown_versions
 
 SECONDS_BETWEEN_TICKS = 30
 SETTLED_SECONDS = 10
@@ -53,24 +56,34 @@ def schedule(names: Names, job: dg.JobDefinition, cron: str) -> dg.ScheduleDefin
 def _requests(names: Names, instance: dg.DagsterInstance, retry: bool) -> list[dg.RunRequest] | list[dg.SkipReason]:
     try:
         history = Audit.read(names.audit.path).history()
-        _ = history.named
+        if correct_verdicts(names, instance, history) and history.audit.settings.reports:
+            write_overview(history.audit)
+        history.refuse_unknown_baseline()
     except InputError as error:  # Such as a named baseline that has not been written yet.
         return [dg.SkipReason(str(error))]
-    audit, requests, waiting = history.audit, [], {}
+    audit, requests, waiting, failed = history.audit, [], {}, {}
     names.register(instance, audit)
-    shown = instance.get_materialized_partitions(names.asset("drift"))
+    shown = shown_versions(names, instance)
     for partition in audit.partitions():
-        key = partition_key(partition)
+        key, is_current = partition_key(partition), history.is_current(partition)
         if reason := _reason_to_wait(partition.checkpoint, audit):
             waiting[partition.checkpoint.name] = reason
-        elif partition.task in names.audit.task_names and not (key in shown and history.is_current(partition)):
+        elif partition.task in names.audit.task_names and not (
+            is_current and shown.get(key) == data_version(history.of(partition))
+        ):
             request = history.request_key(partition)
             latest = _latest_run(names, instance, key)
-            if latest is None or (latest.is_finished and (retry or latest.tags.get(REQUEST) != request)):
+            if latest is not None and not latest.is_finished:
+                continue
+            # What another process has audited since the latest run needs one more, which reuses its results.
+            if latest is None or retry or latest.tags.get(REQUEST) != request or (is_current and latest.is_success):
                 # A schedule's requests need run keys, which last for one tick. A sensor's would last for ever.
                 requests.append(dg.RunRequest(str(key) if retry else None, partition_key=key, tags={REQUEST: request}))
-    reason = f"Waiting for {listing(waiting)}. {next(iter(waiting.values()))}" if waiting else "Nothing is new."
-    return requests or [dg.SkipReason(reason)]
+            elif reason := reason_for(history, partition):
+                failed[partition.checkpoint.name] = reason
+    groups = {"Not audited:": failed, "Waiting for": waiting}
+    reasons = [f"{words} {listing(group)}. {next(iter(group.values()))}" for words, group in groups.items() if group]
+    return requests or [dg.SkipReason(" ".join(reasons) or "Nothing is new.")]
 
 
 def _reason_to_wait(checkpoint: Checkpoint, audit: Audit) -> str | None:

@@ -13,9 +13,10 @@ from rich.filesize import decimal
 
 import circuit_plugin as cp
 from circuit_plugin.cli import app, run
-from circuit_plugin.cli.findings import print_audit
+from circuit_plugin.cli.findings import print_audit, print_checkpoints
 from circuit_plugin.cli.options import Json
 from circuit_plugin.cli.summary import out, print_json
+from circuit_plugin.errors import counted
 from circuit_plugin.progress import console
 
 if TYPE_CHECKING:
@@ -33,10 +34,12 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
     """
     _need_dagster("audit")
     settings = cp.Audit.read(file)
+    from circuit_plugin.audit.failures import not_audited
     from circuit_plugin.audit.history import refresh_table
     from circuit_plugin.audit.reports import write_overview
     from circuit_plugin.audit.webhook import alert_failed_checks
 
+    from .instance import correct_own_instance
     from .run import bytes_to_record, outstanding, run_audit
 
     partitions = outstanding(settings)
@@ -52,16 +55,22 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
             out.print("{checkpoint}, {task}".format(**names))
         return
 
-    failures = []
+    reasons = {}
     for partition, reason in run_audit(settings, partitions):
         where = "{checkpoint}, {task}".format(**_names(partition))
         _say(f"Audited {where}" if reason is None else f"Error in {where}: {reason}")
         if reason is not None:
-            failures.append({**_names(partition), "reason": reason})
+            reasons[partition.checkpoint.name, partition.task] = reason
     history = refresh_table(settings)
     alert_failed_checks(history)
+    # A checkpoint that was written during this audit is the next one's. Any other without a verdict is a failure.
+    arrived = history.audit.checkpoints.keys() - settings.checkpoints.keys()
+    unjudged = {(x["checkpoint"], x["task"]): x["reason"] for x in not_audited(history)}
+    listed = [{"checkpoint": name, "task": task, "reason": why} for (name, task), why in (unjudged | reasons).items()]
+    failures = [failure for failure in listed if failure["checkpoint"] not in arrived]
     if settings.settings.reports:
-        write_overview(settings, failures)
+        write_overview(settings, listed)
+    correct_own_instance(history)
     findings = [finding for finding in history.findings if finding.state == "current"]
     print_audit(settings, findings, failures, as_json)
     raise typer.Exit(2 if failures else 1 if any(finding.failed for finding in findings) else 0)
@@ -102,15 +111,55 @@ def prune(
 
 
 @app.command()
-def forget(file: File) -> None:
+def forget(
+    file: File,
+    dry_run: DryRun = False,
+    unknown: Annotated[bool, typer.Option("--unknown", help="Also those that may exist but cannot be found.")] = False,
+    undo: Annotated[bool, typer.Option("--undo", help="Bring back what was forgotten last.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first, even in a terminal.")] = False,
+) -> None:
     """Drop the findings on checkpoints that were deleted or overwritten, so that none of them is a baseline."""
     settings = cp.Audit.read(file)
-    from circuit_plugin.audit.history import refresh_table
+    from circuit_plugin.audit import forgetting
 
-    forgotten = settings.history().forget()
-    if forgotten:
-        refresh_table(settings)
-    out.print(f"Forgot {len(forgotten):,} findings.")
+    history = settings.history()
+    if undo:
+        _, findings = forgetting.last_forgotten(history)
+        print_checkpoints("To bring back:", findings)
+        if not dry_run:
+            forgetting.undo(history)
+            _refresh(settings)
+        out.print(f"{'Would bring' if dry_run else 'Brought'} back {counted(len(findings), 'finding')}.")
+        return
+
+    absent, damaged = forgetting.absent_findings(history), forgetting.damaged_files(history)
+    findings = [finding for finding in absent if unknown or finding.state == "gone"]
+    spared = [finding for finding in absent if not unknown and finding.state == "unknown"]
+    print_checkpoints("Kept, since they may still exist (--unknown forgets them too):", spared)
+    print_checkpoints("To forget:", findings)
+    for path in damaged:
+        out.print(f"To set aside, as it is damaged: {path}", soft_wrap=True)
+    if (findings or damaged) and not dry_run:
+        if sys.stdin.isatty() and not yes and not typer.confirm("Go on?"):
+            return
+        forgetting.forget(history, findings, damaged)
+        _refresh(settings)
+    way_back = " `circuits forget --undo` brings them back." * bool(findings and not dry_run)
+    out.print(f"{'Would forget' if dry_run else 'Forgot'} {counted(len(findings), 'finding')}.{way_back}")
+
+
+def _refresh(settings: cp.Audit) -> None:
+    """Bring all that shows the history up to date."""
+    from circuit_plugin.audit.history import refresh_table
+    from circuit_plugin.audit.reports import write_overview
+
+    history = refresh_table(settings)
+    if settings.settings.reports:
+        write_overview(settings)
+    if find_spec("dagster") is not None:
+        from .instance import correct_own_instance
+
+        correct_own_instance(history)
 
 
 def _need_dagster(command: str) -> None:

@@ -23,7 +23,10 @@ FILE_VARIABLE = "CIRCUITS_AUDIT"
 
 def audit_definitions(path: PathLike, prefix: str | None = None) -> dg.Definitions:
     """The assets, checks, job, sensor and schedule. A `prefix` keeps their names apart from a team's own."""
-    names = Names(Audit.read(path), prefix)
+    return definitions_for(Names(Audit.read(path), prefix))
+
+
+def definitions_for(names: Names) -> dg.Definitions:
     cron = names.audit.settings.schedule
     try:
         mine = list(assets(names))

@@ -4,16 +4,28 @@ import json
 import os
 from pathlib import Path
 
+import dagster as dg
+
 from circuit_plugin import Audit
+from circuit_plugin.audit.history import History
 from circuit_plugin.files import is_local, make_folder, write_text
 
 from .definitions import FILE_VARIABLE
+from .names import Names
+from .verdicts import correct_verdicts
 
 NO_TELEMETRY = {"telemetry": {"enabled": False}}
 
 
 def own_home(audit: Audit) -> Path:
     return audit.output / "_dagster" if is_local(audit.output) else audit.home / f".{audit.path.stem}-dagster"
+
+
+def correct_own_instance(history: History) -> None:
+    """After a command has changed the history, so that the UI agrees with it, whether or not it is running."""
+    if (own_home(history.audit) / "dagster.yaml").exists():
+        with dg.DagsterInstance.from_config(str(own_home(history.audit))) as instance:
+            correct_verdicts(Names(history.audit), instance, history)
 
 
 def enter_instance(audit: Audit) -> Path:

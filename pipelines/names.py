@@ -6,6 +6,7 @@ from functools import cached_property
 import dagster as dg
 
 from circuit_plugin import Audit
+from circuit_plugin.audit.hub import Hub
 from circuit_plugin.audit.partition import Partition
 
 POOL = "models"
@@ -18,6 +19,8 @@ class Names:
 
     audit: Audit
     prefix: str | None = None
+    hub: Hub | None = None
+    """Answers that all runs share, when one command starts them all. Otherwise each asks the hub for itself."""
 
     def __call__(self, name: str) -> str:
         return f"{self.prefix}_{name}" if self.prefix else name

@@ -12,7 +12,7 @@ from circuit_plugin.audit.weights import release_model
 from circuit_plugin.files import make_folder
 
 from .assets import drift, report, steps
-from .definitions import audit_definitions
+from .definitions import audit_definitions, definitions_for
 from .instance import NO_TELEMETRY, enter_instance
 from .names import Names, partition_key
 from .one_run import run_here, run_on_workers
@@ -24,6 +24,7 @@ type Outcome = tuple[Partition, str | None]
 def outstanding(audit: Audit) -> list[Partition]:
     """What a run would work on, after refusing what is wrong with the audit file itself."""
     history = audit.history()
+    history.refuse_unknown_baseline()
     partitions = sorted(audit.partitions(), key=lambda each: each.checkpoint.label != history.named)
     if not any(checkpoint.signature for checkpoint in audit.checkpoints.values()):
         raise InputError("\n".join(str(checkpoint.problem) for checkpoint in audit.checkpoints.values()))
@@ -75,7 +76,7 @@ def run_audit(audit: Audit, partitions: list[Partition]) -> Iterator[Outcome]:
 
 
 def _here(audit: Audit, instance: dg.DagsterInstance, partitions: list[Partition]) -> Iterator[Outcome]:
-    job = audit_definitions(audit.path).resolve_job_def("audit")
+    job = definitions_for(Names(audit, hub=audit.hub)).resolve_job_def("audit")
     for partition in partitions:
         yield partition, run_here(job, instance, partition_key(partition))
 

@@ -10,6 +10,7 @@ import dagster as dg
 from filelock import FileLock, Timeout
 
 from circuit_plugin import Audit, InputError
+from circuit_plugin.audit.reports import write_overview
 from circuit_plugin.files import make_folder
 
 from .automation import REQUEST
@@ -17,6 +18,7 @@ from .definitions import audit_definitions, celery_addresses
 from .instance import enter_instance, own_home
 from .names import Names
 from .pages import ADDRESS_VARIABLE, serve_pages
+from .verdicts import correct_verdicts
 
 HOST = "127.0.0.1"
 UNFINISHED = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
@@ -38,9 +40,12 @@ def serve_ui(audit: Audit, port: int) -> None:
             Names(audit).register(instance, audit)
             if home == own_home(audit):
                 _end_interrupted_runs(instance)
+            correct_verdicts(Names(audit), instance, audit.history())
+        if audit.settings.reports:
+            write_overview(audit)
         if ADDRESS_VARIABLE not in os.environ:
             os.environ[ADDRESS_VARIABLE] = serve_pages(audit.output, HOST, port + 1)
-        print(f"The audit's overview will be at {os.environ[ADDRESS_VARIABLE]}", flush=True)
+        print(f"The audit's overview is at {os.environ[ADDRESS_VARIABLE]}", flush=True)
         warnings.simplefilter("ignore", dg.SupersessionWarning)  # Its successor, `dg dev`, is another package.
         where = ["--module-name", "pipelines.definitions", "--working-directory", str(home)]
         _run_module("dagster", "dev", *where, "--host", HOST, "--port", str(port))

@@ -14,9 +14,11 @@ from ..files import PathLike, as_path
 from ..graph.storage import reading
 from ..methods.catalogue import METHODS, aimed_at, method_options
 from ..tasks.loading import builtin_tasks, load_task
-from .checkpoints import Checkpoint, find
+from .checkpoints import Checkpoint, find, on_its_base, spaced
 from .history import History
+from .hub import Hub
 from .partition import Partition
+from .placement import Placement, resolve
 from .settings import Settings, secret
 from .store import Store, digest
 
@@ -40,8 +42,8 @@ class Method:
 class Audit:
     """Made by `Audit.read`. Checkpoints, tasks and methods have names that are safe as folders and partition keys."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
-        self.path, self.home, self.settings = path, path.parent, settings
+    def __init__(self, path: Path, settings: Settings, hub: Hub | None = None) -> None:
+        self.path, self.home, self.settings, self.hub = path, path.parent, settings, hub or Hub()
         output = settings.output
         self.output = as_path(output) if "://" in output else (self.home / Path(output).expanduser()).resolve()
         self.store = Store(self.output / "_store")
@@ -51,30 +53,48 @@ class Audit:
         )
 
     @classmethod
-    def read(cls, path: PathLike) -> Audit:
-        return cls(Path(path).absolute(), Settings.read(Path(path)))
+    def read(cls, path: PathLike, hub: Hub | None = None) -> Audit:
+        """The hub is asked once about each repository, unless an earlier audit's `hub` has the answer."""
+        return cls(Path(path).absolute(), Settings.read(Path(path)), hub)
 
     @property
     def task_names(self) -> list[str]:
         return list(self._tasks)
 
     @cached_property
+    def matches(self) -> dict[str, list[Checkpoint]]:
+        """What each entry of `checkpoints` finds, before `spacing` thins it out."""
+        return {x: find(x, self.home, self.hub, not self.settings.remote) for x in self.settings.checkpoints}
+
+    @cached_property
     def checkpoints(self) -> dict[str, Checkpoint]:
         """In the order of the file's entries, and in numeric order within each."""
         found: dict[str, Checkpoint] = {}
-        for pattern in self.settings.checkpoints:
-            for checkpoint in find(pattern, self.home, self.settings.spacing, not self.settings.remote):
+        for matches in self.matches.values():
+            for checkpoint in spaced(matches, self.settings.spacing):
                 # A glob beside the output folder is not meant to match it.
                 if checkpoint.source != str(self.output):
                     found.setdefault(checkpoint.label, checkpoint)
+        if not self.settings.remote:  # A server takes no adapters.
+            found = {label: on_its_base(each, self.hub) for label, each in found.items()}
         return {name: replace(each, name=name) for name, each in _named(found.items()).items()}
+
+    @cached_property
+    def placement(self) -> Placement:
+        """Where a model would run, and in which type, if this process loaded it."""
+        return resolve(self.settings, self.store)
+
+    @property
+    def expected_placement(self) -> Placement | None:
+        """What a finding must have been made with to be current. What workers have cannot be seen from here."""
+        return None if self.settings.celery else self.placement
 
     @cached_property
     def tokenizer(self) -> Checkpoint | None:
         """Where every checkpoint's tokenizer is, if not in the checkpoint itself."""
         if self.settings.tokenizer is None:
             return None
-        found = find(self.settings.tokenizer, self.home)
+        found = find(self.settings.tokenizer, self.home, self.hub)
         if len(found) > 1 or not found[0].signature:
             raise InputError(f"`tokenizer` is {self.settings.tokenizer!r}. Give one folder or hub id that exists.")
         return found[0]
@@ -111,8 +131,8 @@ class Audit:
         return [self.partition(checkpoint, task) for checkpoint in self.checkpoints for task in self._tasks]
 
     def history(self) -> History:
-        """All that has been found so far, against the checkpoints as they stand now."""
-        now = Audit(self.path, self.settings)
+        """All that has been found so far, against the checkpoints' folders as they stand now."""
+        now = Audit(self.path, self.settings, self.hub)
         now.tasks, now.task_keys, now.methods = self.tasks, self.task_keys, self.methods
         return History(now)
 

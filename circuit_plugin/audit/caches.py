@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import UnfitCacheError
-from ..files import code_version, sizes
+from ..files import sizes
+from ..versions import versions
 from .prompts import PARTS
 from .store import Entry, Facts, digest
 
@@ -24,9 +25,7 @@ class Cache:
     def __init__(self, partition: Partition, part: str) -> None:
         self.partition, self.part = partition, part
         tokens = partition.prompts(part).facts["tokens"]
-        self.key = digest(
-            KIND, partition.weights.key, tokens, code_version("audit/caches.py", "engine", "models", "plugin")
-        )
+        self.key = digest(KIND, partition.weights.key, tokens, versions(KIND))
         self.folder = partition.audit.store.folder / KIND / self.key
         self.entry = _entry(partition.audit, self.folder)
 
@@ -83,10 +82,16 @@ class Cache:
 
 
 def prune(audit: Audit, keep: int = 0, dry_run: bool = False) -> int:
-    """Delete the caches of all but the last `keep` checkpoints, and give the bytes that this frees."""
-    present = [finding for finding in audit.history().findings if finding.state != "gone"]
-    names = list(dict.fromkeys(finding.checkpoint for finding in present))[::-1][:keep]
-    kept = {key for finding in present if finding.checkpoint in names for key in finding.origin.caches}
+    """Delete the caches of all but the last `keep` checkpoints, and give the bytes that this frees.
+
+    A checkpoint that cannot be found just now may well come back, so it keeps its caches, and takes no other's place.
+    """
+    history = audit.history()
+    findings = [finding for finding in history.known if finding.state != "gone"]
+    audited = list(dict.fromkeys(finding.origin.label for finding in findings))[::-1]
+    found = {checkpoint.label for checkpoint in history.audit.checkpoints.values() if not checkpoint.problem}
+    labels = {*audited[:keep], *[label for label in audited if label in found][:keep]}
+    kept = {key for finding in findings if finding.origin.label in labels for key in finding.origin.caches}
     doomed = [folder for folder in _folders(audit) if folder.name not in kept]
     return sum(sum(sizes(folder).values()) if dry_run else _delete(audit, folder) for folder in doomed)
 

@@ -3,7 +3,7 @@
 import glob
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,15 @@ from typing import Any
 from ..errors import InputError
 from . import folders, hub
 from .store import Store, digest
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model on the hub that an adapter is applied to."""
+
+    repository: str
+    revision: str
+    commit: str
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Checkpoint:
     """Seconds since its files last changed."""
     name: str = ""
     """Safe as a folder and as a partition key."""
+    base: Base | None = None
 
     @property
     def revision(self) -> str | None:
@@ -43,6 +53,9 @@ class Checkpoint:
                 found = hub.digests(self.source, self.commit) if self.commit else folders.digests(Path(self.source))
             except OSError as error:
                 raise InputError(f"Cannot read {self.label} ({error.strerror}). Audit it again.") from error
+            if self.base:
+                of_base = store.note("contents", digest(self.base.commit)).ensure(self._read_base)[0]
+                found |= {folders.BASE + name: value for name, value in of_base.items()}
             self.refuse_if_changed()
             return found
 
@@ -53,11 +66,20 @@ class Checkpoint:
 
     def refuse_if_changed(self) -> None:
         """Results are filed by contents, so none may come from files that changed under it."""
-        if not self.commit and folders.signature(Path(self.source))[0] != self.signature:
+        if not self.commit and _with_base(folders.signature(Path(self.source))[0], self.base) != self.signature:
             raise InputError(f"{self.label} changed while it was being audited. Audit it again.")
 
+    def refuse_another_base(self) -> None:
+        """After loading, which looks the base's revision up again."""
+        if self.base and hub.downloaded(self.base.repository, self.base.revision) not in (None, self.base.commit):
+            raise InputError(f"The base of {self.label} changed while it was being audited. Audit it again.")
 
-def find(pattern: str, home: Path, spacing: float = 1, weights: bool = True) -> list[Checkpoint]:
+    def _read_base(self, _: Path) -> dict[str, str]:
+        assert self.base is not None
+        return hub.digests(self.base.repository, self.base.commit)
+
+
+def find(pattern: str, home: Path, asked: hub.Hub, weights: bool = True) -> list[Checkpoint]:
     """What one entry of `checkpoints` stands for, in numeric order. If nothing, one checkpoint with a problem.
 
     Without `weights`, a folder need not hold any.
@@ -71,13 +93,36 @@ def find(pattern: str, home: Path, spacing: float = 1, weights: bool = True) -> 
         try:
             found = [
                 Checkpoint(f"{repository}@{name}" if name else repository, pattern, repository, commit, digest(commit))
-                for name, commit in hub.commits(repository, revision).items()
+                for name, commit in asked.commits(repository, revision).items()
             ]
         except InputError as error:
             problem += f" {error}"
     if not found:
         return [Checkpoint(pattern, pattern, pattern, problem=f"{problem} Correct that entry.")]
-    return _spaced(sorted(found, key=lambda checkpoint: training_order(checkpoint.label)), spacing)
+    return sorted(found, key=lambda checkpoint: training_order(checkpoint.label))
+
+
+def on_its_base(checkpoint: Checkpoint, asked: hub.Hub) -> Checkpoint:
+    """An adapter changes when the hub model under it does. A base in a folder is among a folder's files already."""
+    if checkpoint.problem:
+        return checkpoint
+    try:
+        if checkpoint.commit:
+            config = asked.adapter_config(checkpoint.source, checkpoint.commit)
+        else:
+            config = Path(checkpoint.source, folders.ADAPTER_CONFIG)
+        if config is None or (named := folders.adapter_base(config)) is None:
+            return checkpoint
+        if Path(named[0]).is_dir():
+            if checkpoint.commit:
+                raise InputError(f"Its base is the folder {named[0]}. Download the adapter, and audit that folder.")
+            return checkpoint
+        if not hub.is_id(named[0]):
+            raise InputError(f"There is no folder {named[0]}, its base. Correct `base_model_name_or_path`.")
+        base = Base(*named, asked.commit(*named))
+    except InputError as error:
+        return replace(checkpoint, problem=f"{checkpoint.label} cannot be loaded. {error}")
+    return replace(checkpoint, base=base, signature=_with_base(checkpoint.signature, base))
 
 
 def numerically(label: str) -> list[Any]:
@@ -109,7 +154,11 @@ def _folder(label: str, pattern: str, path: Path, weights: bool) -> Checkpoint:
     return Checkpoint(label, pattern, str(path), None, signature, folders.problem(path) if weights else None, idle)
 
 
-def _spaced(found: list[Checkpoint], spacing: float) -> list[Checkpoint]:
+def _with_base(signature: str, base: Base | None) -> str:
+    return digest(signature, base.commit) if base else signature
+
+
+def spaced(found: list[Checkpoint], spacing: float) -> list[Checkpoint]:
     """The first checkpoint in each stretch between powers of `spacing`, and those that have no step."""
     if spacing == 1:
         return found

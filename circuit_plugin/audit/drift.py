@@ -9,13 +9,15 @@ from ..errors import InputError
 from ..evaluation.compare import compare
 from ..files import write_bytes
 from ..graph import Circuit, Ranking
-from .baselines import is_comparable
+from ..versions import versions
+from .banner import stamp_pages
+from .baselines import has_taken_over, is_comparable
 from .checkpoints import step_of
 from .finding import Finding, Origin
-from .history import refresh_table
+from .history import FINDING_STEPS, refresh_table
 from .prompts import PARTS
 from .store import digest
-from .verdict import LEARNED_EFFECT, exempt_status, judge, judge_by_witness, needs_resampling, retained
+from .verdict import LEARNED_EFFECT, exempt_status, judge, needs_resampling, outcome, retained
 from .webhook import alert_failed_checks
 
 if TYPE_CHECKING:
@@ -27,30 +29,44 @@ if TYPE_CHECKING:
 def drift(partition: Partition) -> list[Finding]:
     audit = partition.audit
     history = audit.history()
+    history.refuse_unknown_baseline()
     findings = [_own_figures(partition, method, history) for method in audit.methods]
-    named = [audit.partition(x.name, partition.task) for x in audit.checkpoints.values() if x.label == history.named]
-    if named and partition.checkpoint.label != history.named and not history.has_current_findings(named[0]):
-        # That fails the baseline's own partition. This one goes on without it.
-        with suppress(InputError):
-            named[0].drift()
-        history = audit.history()
     for finding in findings:
+        history = _with_baseline_audited(partition, finding, history)
         _judge(partition, finding, history)
     for finding in findings:
         for path in (history.path_of(finding), partition.folder / finding.method / "drift.json"):
             write_bytes(path, finding.to_json())
+    stamp_pages(partition, findings)
     history = refresh_table(audit)
     alert_failed_checks(history)
     # The history adds what depends on other checkpoints: duplicates, and the overlap with the one before.
     return history.of(partition) or findings
 
 
+def _with_baseline_audited(partition: Partition, finding: Finding, history: History) -> History:
+    """Runs come in any order, so a baseline that is still there may have to be audited first."""
+    audit, tried = partition.audit, {partition.checkpoint.label}
+    present = {
+        checkpoint.label: audit.partition(name, partition.task) for name, checkpoint in audit.checkpoints.items()
+    }
+    while True:
+        baseline = history.baseline_for(finding)
+        wanted = [history.named, baseline.origin.label if baseline and not is_comparable(baseline, finding) else None]
+        due = [x for x in wanted if x in present and x not in tried and not history.has_current_findings(present[x])]
+        if not due:
+            return history
+        tried.add(due[0])
+        with suppress(InputError):  # Its own partition gives the reason.
+            present[due[0]].drift()
+        history = audit.history()
+
+
 def _judge(partition: Partition, finding: Finding, history: History) -> None:
     baseline, limits = history.baseline_for(finding), partition.audit.settings.checks
+    _refuse_without_baseline(finding, baseline, history)
     if baseline is not None:
         finding.baseline, finding.origin.baseline = baseline.checkpoint, baseline.origin.circuit
-        if not is_comparable(baseline, finding):
-            return judge_by_witness(finding, baseline)
         _compare(partition, finding, baseline)
     if status := exempt_status(finding, baseline, history.named):
         finding.status = status
@@ -59,7 +75,39 @@ def _judge(partition: Partition, finding: Finding, history: History) -> None:
             noise = _resampled(partition, baseline)
             finding.resampled_overlap, finding.resampled_weighted_overlap = noise["overlap"], noise["weighted_overlap"]
         judge(finding, baseline, limits)
-    return None
+        if limits.max_change is not None and not finding.failed and outcome("circuit", [finding]) == "not judged":
+            raise _unmeasurable(baseline, "Its circuit was found in another way, so `max_change` cannot be checked")
+
+
+def _refuse_without_baseline(finding: Finding, baseline: Finding | None, history: History) -> None:
+    """Only the user may let another checkpoint take the place of a baseline that cannot be measured."""
+    if history.named is not None and not history.under_the_named_label(finding):
+        raise InputError(
+            f"The baseline, {history.named}, cannot be measured on {finding.task}. "
+            "Restore it, or name another as `baseline` under [checks]."
+        )
+    if baseline is not None and not is_comparable(baseline, finding):
+        why = "It was tested on other tokens, or with another metric or ablation"
+        raise _unmeasurable(baseline, why if baseline.is_absent else "It could not be audited again")
+    before = history.predecessor(finding)
+    if history.has_damaged_files and history.named is None and before and before.origin.baseline:
+        circuits = {each.origin.circuit for each in (finding, *history.stored.values())}
+        present = before.baseline != finding.checkpoint and before.baseline in history.audit.checkpoints
+        if before.origin.baseline not in circuits and not present:
+            raise InputError(
+                f"What was found on the baseline, {before.baseline}, is damaged in {history.folder}. Restore it, or "
+                "accept a new baseline: name one as `baseline` under [checks], or run `circuits forget`."
+            )
+
+
+def _unmeasurable(baseline: Finding, why: str) -> InputError:
+    where = {"gone": ", and its weights are gone", "unknown": ", and its weights cannot be found"}
+    forget = {"gone": ", or run `circuits forget`", "unknown": ", or run `circuits forget --unknown`"}
+    return InputError(
+        f"The baseline, {baseline.checkpoint}, can no longer be measured. {why}{where.get(baseline.state, '')}. "
+        "Undo that change, or accept a new baseline: name one as `baseline` under [checks]"
+        f"{forget.get(baseline.state, '')}."
+    )
 
 
 def _own_figures(partition: Partition, method: str, history: History) -> Finding:
@@ -67,7 +115,7 @@ def _own_figures(partition: Partition, method: str, history: History) -> Finding
     edges = Circuit.load(circuit.entry.path)
     origin = Origin(
         label=checkpoint.label,
-        contents=digest(partition.weights.key, partition.weights.reading_key),
+        contents=partition.weights.contents,
         shards=partition.weights.shards,
         settings=history.settings_key(partition.task, method),
         test=digest(partition.prompts("test").facts["test"], facts["ablation"]),
@@ -78,6 +126,9 @@ def _own_figures(partition: Partition, method: str, history: History) -> Finding
         caches=[partition.cache(part).key for part in PARTS],
         fingerprint=history.fingerprint(checkpoint, partition.task, method),
         signature=checkpoint.signature,
+        ablation=facts["ablation"],
+        placement=partition.weights.placement,
+        versions=versions(*FINDING_STEPS),
     )
     learned = facts["faithfulness"] is not None and facts["gap"] >= LEARNED_EFFECT * facts["spread"]
     finding = Finding(
@@ -93,6 +144,7 @@ def _own_figures(partition: Partition, method: str, history: History) -> Finding
         **{name: value for name, value in facts.items() if name in Finding.model_fields},
     )
     finding.first_audited = history.stored.get(finding.key, finding).first_audited
+    finding.origin.took_over = has_taken_over(finding, history.predecessor(finding))
     # A ratio of two gaps near zero is noise. Naming a baseline vouches for its behaviour, however weak.
     if not learned and checkpoint.label != history.named:
         finding.faithfulness = None
@@ -110,8 +162,9 @@ def _compare(partition: Partition, finding: Finding, baseline: Finding) -> None:
     ranking, circuit = _stored(partition, baseline)
     if finding.learned or finding.behaviour >= partition.audit.settings.checks.min_behaviour:
         finding.baseline_faithfulness = partition.measure(circuit, finding.method).facts["faithfulness"]
-    # A baseline that is gone may have been found by another method, or with other options.
-    if finding.origin.settings == baseline.origin.settings:
+    # A baseline that is gone may have been found by another method, with other options or by an earlier release.
+    same_way = finding.origin.version("ranking") == baseline.origin.version("ranking")
+    if same_way and finding.origin.settings == baseline.origin.settings:
         own = Ranking.load(partition.ranking(finding.method).entry.path)
         found = compare(Ranking.load(ranking.path), own, partition.audit.methods[finding.method].edges)
         finding.overlap, finding.weighted_overlap = found.overlap, found.weighted_overlap
@@ -124,16 +177,13 @@ def _stored(partition: Partition, baseline: Finding) -> tuple[Entry, Entry]:
     entries = store.entry("ranking", origin.ranking, ".parquet"), store.entry("circuit", origin.circuit)
     if all(entry.facts() for entry in entries):
         return entries
-    if baseline.state == "gone":
-        raise InputError(
-            f"The results of the baseline, {baseline.checkpoint}, are damaged, and its weights are gone. "
-            "Run `circuits forget` to choose another."
-        )
+    if baseline.is_absent:
+        raise _unmeasurable(baseline, "Its stored results are damaged")
     again = partition.audit.partition(baseline.checkpoint, baseline.task)
     return again.ranking(baseline.method).entry, again.circuit(baseline.method).entry
 
 
 def _resampled(partition: Partition, baseline: Finding) -> Facts:
     """How far resampling moves the baseline's circuit or, if its weights are gone by now, this one's."""
-    source = partition if baseline.state == "gone" else partition.audit.partition(baseline.checkpoint, baseline.task)
+    source = partition if baseline.is_absent else partition.audit.partition(baseline.checkpoint, baseline.task)
     return partition.resampled_entry(baseline.origin.circuit).facts() or source.resampled(baseline.method)

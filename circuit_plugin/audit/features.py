@@ -5,13 +5,16 @@ Only the feature circuit depends on the task. The other results are stored once 
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
-from ..files import code_version, has_content, write_bytes
+from ..files import has_content, write_bytes
+from ..versions import ABLATION_STEPS, versions
 from . import folders
+from .banner import named_after, stamp_pages
 from .store import Entry, Facts, digest
 from .weights import served_as
 
@@ -20,7 +23,12 @@ if TYPE_CHECKING:
     from ..features.shift import Shift
     from .partition import Partition
 
-CODE = ("audit/features.py", "engine", "evaluation", "features", "graph", "models", "plugin", "tasks")
+STORED_STEPS = {
+    "feature_circuit": ("prompts", "feature-circuit", *ABLATION_STEPS),
+    "shift": ("shift-review", "shift"),
+    "behaviours": ("behaviours",),
+}
+"""For each table of the audit file, the steps whose versions decide its results."""
 FILE_KEYS = ("texts", "annotations", "train", "test", "balanced", "probe")
 TRAINING_KEYS = ("texts", "layers", "kinds", "features", "k", "steps", "sampled_tokens")
 type Outcome = tuple[str, Facts, bool]
@@ -44,8 +52,8 @@ class FeatureSteps:
             folder = self.audit.file(options.source)
             files = folders.tree_digest(folder) if folder.is_dir() else None
             return digest(files or options.source, options.layers, options.ids), {}, True
-        # Not the code's version: new SAEs would void the reviews of these.
-        key = digest(self._model_key, self._inputs(options, TRAINING_KEYS), self.settings.seed)
+        # Neither a version nor the machine: new SAEs would void the reviews of these.
+        key = digest(self.partition.weights.contents, self._inputs(options, TRAINING_KEYS), self.settings.seed)
         folder = store.folder / "saes" / key
 
         def make(_: Path) -> Facts:
@@ -83,8 +91,13 @@ class FeatureSteps:
             circuit.save(path)
             return evaluation
 
-        entry, facts, reused = self._make("feature-circuit", ".json", make, pairs, self._inputs(options))
-        write_feature_report(FeatureCircuit.load(entry.path), facts, partition.folder / "features")
+        entry, facts, reused = self._make(
+            "feature-circuit", ".json", make, pairs, self._inputs(options), versions(*ABLATION_STEPS)
+        )
+        circuit = FeatureCircuit.load(entry.path)
+        circuit = replace(circuit, provenance=named_after(partition.checkpoint, circuit.provenance))
+        write_feature_report(circuit, named_after(partition.checkpoint, facts), partition.folder / "features")
+        stamp_pages(partition, self.audit.history().recorded(partition))
         return self._done(
             "feature_circuit", stamp, (entry.key, facts, reused), partition.folder / "features/circuit.json"
         )
@@ -183,16 +196,16 @@ class FeatureSteps:
         review = self.review_path.read_bytes() if step == "shift" and self.review_path.exists() else None
         tokenizer, task = self.audit.tokenizer, self.audit.task_keys[self.partition.task]
         where = checkpoint.signature, tokenizer and tokenizer.signature, self.settings.remote and served_as(checkpoint)
-        model = self.settings.model_dump(include={"seed", "dtype", "device"})
-        return digest(where, task, model, [table.model_dump() for table in tables], files, review, code_version(*CODE))
+        model = self.settings.model_dump(include={"seed", "dtype", "device"}), self.audit.expected_placement
+        options = [table.model_dump() for table in tables]
+        return digest(where, task, model, options, files, review, versions(*STORED_STEPS[step]))
 
     def _last_run(self, step: str) -> Entry:
         return self.audit.store.note("feature-steps", digest(self.partition.checkpoint.name, self.partition.task, step))
 
     def _done(self, step: str, stamp: str, outcome: Outcome, *files: Path) -> Outcome:
         names = [file.relative_to(self.audit.output).as_posix() for file in files]
-        self._last_run(step).discard()
-        self._last_run(step).ensure(lambda _: {"stamp": stamp, "files": names, "facts": outcome[1]})
+        self._last_run(step).replace({"stamp": stamp, "files": names, "facts": outcome[1]})
         return outcome
 
     @cached_property
@@ -205,7 +218,7 @@ class FeatureSteps:
     def _make(
         self, kind: str, ending: str, make: Callable[[Path], Facts], *inputs: object
     ) -> tuple[Entry, Facts, bool]:
-        key = digest(self._model_key, self.saes()[0], inputs, self.settings.seed, code_version(*CODE))
+        key = digest(self._model_key, self.saes()[0], inputs, self.settings.seed, versions(kind))
         entry = self.audit.store.entry(kind, key, ending)
 
         def checked(path: Path) -> Facts:

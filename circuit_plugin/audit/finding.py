@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from ..graph.storage import check_format, stamp
+from .placement import Placement
 from .store import digest
 
 
@@ -31,6 +32,15 @@ class Origin(BaseModel):
     signature: str
     baseline: str | None = None
     """The circuit that it was compared with."""
+    ablation: str | None = None
+    placement: Placement | None = None
+    versions: dict[str, int] = {}
+    """Of the steps that made it."""
+    took_over: bool = False
+    """Whether it had become the new baseline before the test changed. The baselines before it then count no more."""
+
+    def version(self, step: str) -> int:
+        return self.versions.get(step, 1)
 
 
 class Finding(BaseModel):
@@ -40,7 +50,7 @@ class Finding(BaseModel):
     step: int | None
     task: str
     method: str
-    state: Literal["current", "outdated", "gone"] = "current"
+    state: Literal["current", "outdated", "unknown", "gone"] = "current"
     """Whether the finding still holds. `status` is what was found."""
     status: str = ""
     failed: list[str] = []
@@ -73,6 +83,11 @@ class Finding(BaseModel):
     @property
     def key(self) -> str:
         return digest(self.origin.label, self.origin.contents, self.task, self.method)
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether the weights that it is about cannot be had now, so that only its stored results are left."""
+        return self.state in ("unknown", "gone")
 
     def summary(self) -> dict[str, Any]:
         """Its status and figures, for JSON."""

@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 
 from .store import digest
 
-MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
+MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", ADAPTER_CONFIG)
 TOKENIZER_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template*"),
@@ -68,7 +69,7 @@ def problem(folder: Path) -> str | None:
     """What a folder lacks of a fully written checkpoint."""
     try:
         names = {path.name for path in folder.iterdir()}
-        needed = set() if "adapter_config.json" in names else {"config.json"}
+        needed = set() if ADAPTER_CONFIG in names else {"config.json"}
         for index in folder.glob("*.safetensors.index.json"):
             needed |= set(json.loads(index.read_bytes())["weight_map"].values())
         shards = sorted(name for name in names if name.endswith(".safetensors"))
@@ -84,14 +85,37 @@ def problem(folder: Path) -> str | None:
     return None
 
 
+def adapter_base(config: Path) -> tuple[str, str] | None:
+    """The model that an adapter's config names, and its revision, which is "" for the main branch."""
+    try:
+        keys = json.loads(config.read_bytes())
+        base, revision = keys["base_model_name_or_path"], keys.get("revision") or ""
+    except OSError, ValueError, LookupError, TypeError:
+        return None
+    return (base, revision) if base and isinstance(base, str) and isinstance(revision, str) else None
+
+
+def is_deleted(folder: Path) -> bool:
+    """Whether a folder is known not to exist. A disk that is not mounted leaves an empty folder, which proves nothing."""
+    for path in (folder, *folder.parents):
+        try:
+            names = [each.name for each in path.parent.iterdir()]
+        except FileNotFoundError:
+            continue
+        except OSError:
+            return False
+        return bool(names) and path.name not in names
+    return False
+
+
 def _files(folder: Path) -> dict[str, Path]:
     """The files that loading reads. An optimizer's state, for one, is not among them."""
-    files = _own_files(folder)
-    try:
-        base = Path(json.loads(files["adapter_config.json"].read_bytes())["base_model_name_or_path"])
-    except ValueError, LookupError, TypeError:
-        return files
-    return files | {BASE + name: path for name, path in (_own_files(base) if base.is_dir() else {}).items()}
+    base = adapter_base(folder / ADAPTER_CONFIG)
+    return _own_files(folder) | (_base_files(Path(base[0])) if base else {})
+
+
+def _base_files(base: Path) -> dict[str, Path]:
+    return {BASE + name: path for name, path in _own_files(base).items()} if base.is_dir() else {}
 
 
 def _own_files(folder: Path) -> dict[str, Path]:

@@ -1,7 +1,8 @@
 """Every finding of an audit in order, and which of them still hold.
 
 Findings outlive their checkpoints: trainers delete old folders and overwrite `latest/`, and a baseline that
-slid along with them would hide a slow decline. Such findings stay, in the state "gone".
+slid along with them would hide a slow decline. Such findings stay, in the state "gone", or "unknown" where
+nothing proves that.
 """
 
 import json
@@ -13,14 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError, NewerFormatError, choose
 from ..evaluation.compare import jaccard
-from ..files import code_version, read_all
-from .baselines import is_comparable, named_baseline, running_baseline
+from ..files import read_all
+from ..versions import ABLATION_STEPS, versions
+from .baselines import LEADING, is_comparable, named_baseline, running_baseline, unmeasured_baseline
 from .checkpoints import Checkpoint, covers, training_order
 from .finding import Finding
 from .store import digest
 from .table import to_table, write_table
 from .webhook import is_unsent
 from .weights import served_as
+from .whereabouts import Whereabouts
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -28,25 +31,30 @@ if TYPE_CHECKING:
     from .audit import Audit
     from .partition import Partition
 
-EVERY_PACKAGE = ("audit", "engine", "evaluation", "graph", "methods", "models", "plugin", "report", "tasks")
+FINDING_STEPS = ("prompts", "activations", "ranking", "circuit", "evaluation", "resampled", "drift", *ABLATION_STEPS)
 
 
 class History:
     def __init__(self, audit: Audit) -> None:
         self.audit, self.folder = audit, audit.store.folder / "findings"
-        self.stored = {finding.key: finding for finding in self._read()}
-        """As they were recorded. `findings` has copies, brought up to date."""
+        read = [self._parse(content) for content in read_all(self.folder, ".json")]
+        self.has_damaged_files = any(finding is None for finding in read)
+        self.stored = {finding.key: finding for finding in read if finding is not None}
+        """As they were recorded. `known` and `findings` have copies, brought up to date."""
+        self.whereabouts = Whereabouts(audit, self.stored.values())
         self._by_label = {checkpoint.label: checkpoint for checkpoint in audit.checkpoints.values()}
-        known = [
-            each for each in self.stored.values() if each.task in audit.task_keys and self._entry(each) is not None
-        ]
-        placed = sorted(map(self._with_state, known), key=self._place)
+        # Taking a checkpoint out of the audit file ends its part in the audit, unless that was because it had vanished.
+        relevant = [x for x in self.stored.values() if self._entry(x) >= 0 or self.whereabouts.has_vanished(x)]
+        placed = sorted(map(self._with_state, relevant), key=self._place)
         # Other settings can leave several findings on the same files. The one that is current stands for them.
         by_state = sorted(placed, key=lambda each: each.state == "current")
-        self._present = {(x.checkpoint, x.task, x.method): x for x in by_state if x.state != "gone"}
-        kept = [x for x in placed if x.state == "gone" or self._present[x.checkpoint, x.task, x.method] is x]
-        self._gone = [each for each in kept if each.state == "gone"]
-        self.findings = [each for each in kept if each.method in audit.methods]
+        self._present = {(x.checkpoint, x.task, x.method): x for x in by_state if not x.is_absent}
+        self.known = [x for x in placed if x.is_absent or self._present[x.checkpoint, x.task, x.method] is x]
+        """In order, also those of tasks, methods and entries that the audit file no longer has."""
+        listed = [each for each in self.known if self._entry(each) >= 0]
+        self._absent = [each for each in listed if each.is_absent]
+        self._unlisted = [each for each in self.known if self._entry(each) < 0]
+        self.findings = [each for each in listed if each.task in audit.task_keys and each.method in audit.methods]
         self._series: dict[tuple[str, str], list[Finding]] = defaultdict(list)
         for finding in self.findings:
             self._series[finding.task, finding.method].append(finding)
@@ -63,6 +71,10 @@ class History:
         keys = [(partition.checkpoint.name, partition.task, method) for method in self.audit.methods]
         return [self._present[key] for key in keys if key in self._present]
 
+    def recorded(self, partition: Partition) -> list[Finding]:
+        """Those of them that are current, without what depends on other checkpoints."""
+        return [self.stored[finding.key] for finding in self.of(partition) if finding.state == "current"]
+
     def has_current_findings(self, partition: Partition) -> bool:
         states = [finding.state for finding in self.of(partition)]
         return states == ["current"] * len(self.audit.methods)
@@ -76,7 +88,10 @@ class History:
         """Changes when a run of this partition could end differently."""
         baselines = [self.baseline_for(finding) for finding in self.of(partition)]
         prints = [self.fingerprint(partition.checkpoint, partition.task, method) for method in self.audit.methods]
-        return digest(prints, [each.origin.circuit for each in baselines if each], partition.features.request_keys())
+        # A partition may have been stopped for want of a baseline, and then has no finding to tell which.
+        wanted = None if self.has_current_findings(partition) else self._baselines_key
+        circuits = [each.origin.circuit for each in baselines if each]
+        return digest(prints, circuits, wanted, partition.features.request_keys())
 
     def settings_key(self, task: str, method: str) -> str:
         chosen = self.audit.methods[method]
@@ -89,24 +104,110 @@ class History:
             checkpoint.signature,
             tokenizer and tokenizer.signature,
             settings.device,
+            self.audit.expected_placement,
             settings.remote and served_as(checkpoint),
         )
-        return digest(model, self.settings_key(task, method), limits, settings.reports, code_version(*EVERY_PACKAGE))
+        steps = versions(*FINDING_STEPS, *("study", "report") * settings.reports)
+        return digest(model, self.settings_key(task, method), limits, steps)
 
     @cached_property
     def named(self) -> str | None:
-        """The label of the checkpoint, present or gone, that `baseline` under [checks] names."""
+        """The label of the checkpoint, present or gone, that `baseline` under [checks] names, or else its own text."""
         text = self.audit.settings.checks.baseline
-        names = {each.origin.label: each.checkpoint for each in self._gone}
-        names |= {label: checkpoint.name for label, checkpoint in self._by_label.items()}
-        if text is None or text in names:
-            return text
-        found = [
+        return found[0] if text is not None and len(found := self._labels_matching(text)) == 1 else text
+
+    def refuse_unknown_baseline(self) -> None:
+        if self.named is not None and self.named not in self._names:
+            choose("baseline", self.named, self._labels_matching(self.named) or self._names)
+
+    def under_the_named_label(self, finding: Finding) -> list[Finding]:
+        """What was found, for this finding's task, on each of the contents that the named baseline has had."""
+        named = [each for each in self._candidates(finding) if each.origin.label == self.named]
+        return [each for each in named if each.is_absent or is_comparable(each, finding)]
+
+    def baseline_for(self, finding: Finding) -> Finding | None:
+        """The named baseline or, with none or one that lacks the behaviour, the best of the earlier checkpoints.
+
+        It may be one that `finding` cannot be compared with.
+        """
+        if self.named is not None:
+            named = self.under_the_named_label(finding)
+            if (baseline := named_baseline(named)) or not named:
+                return baseline
+        earlier = self._earlier(finding)
+        comparable = [each for each in earlier if is_comparable(each, finding)]
+        return unmeasured_baseline(earlier, finding) or running_baseline(comparable)
+
+    def predecessor(self, finding: Finding) -> Finding | None:
+        """What was last found on the same checkpoint: for this task or, if that is new, for one that it replaces."""
+        same = [
+            x
+            for x in self.known
+            if (x.origin.label, x.origin.contents) == (finding.origin.label, finding.origin.contents)
+        ]
+        related = [each for each in same if self._is_same_task(each, finding)]
+        return max(related, key=lambda x: (x.task == finding.task, x.method == finding.method), default=None)
+
+    def out_of_reach(self) -> list[Finding]:
+        """Findings on checkpoints that may still exist, and whose absence no partition would report."""
+        return [x for x in self.findings if x.state == "unknown" and self.whereabouts.is_hidden(x.origin.label)]
+
+    def path_of(self, finding: Finding) -> Path:
+        return self.folder / f"{finding.key}.json"
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """Each checkpoint's name, by its label."""
+        names = {each.origin.label: each.checkpoint for each in self._absent}
+        return names | {label: checkpoint.name for label, checkpoint in self._by_label.items()}
+
+    def _labels_matching(self, text: str) -> list[str]:
+        if text in self._names:
+            return [text]
+        return [
             label
-            for label, name in names.items()
+            for label, name in self._names.items()
             if text in (name, PurePath(label).name, label.rpartition("@")[2]) or PurePath(text) == PurePath(label)
         ]
-        return found[0] if len(found) == 1 else choose("baseline", text, found or names)
+
+    @cached_property
+    def _baselines_key(self) -> str:
+        leading = [each for each in self.known if each.status in LEADING]
+        return digest([(each.key, each.origin.fingerprint) for each in leading], self.has_damaged_files)
+
+    def _parse(self, content: bytes) -> Finding | None:
+        """None if it is damaged. While its checkpoint exists, it is then made again from the stored results."""
+        try:
+            return Finding.from_dict(json.loads(content))
+        except NewerFormatError as error:
+            raise InputError(f"Cannot read {self.folder}. {error}") from error
+        except ValueError, LookupError, TypeError:
+            return None
+
+    def _with_state(self, stored: Finding) -> Finding:
+        checkpoint = self._by_label.get(stored.origin.label)
+        if checkpoint is not None and checkpoint.signature == stored.origin.signature:
+            asked = stored.method in self.audit.methods and stored.task in self.audit.task_keys
+            wanted = asked and self.fingerprint(checkpoint, stored.task, stored.method)
+            state = "current" if stored.origin.fingerprint == wanted else "outdated"
+            changes = {"state": state, "checkpoint": checkpoint.name}
+        else:
+            changes = {"state": "gone" if self.whereabouts.is_gone(stored) else "unknown"}
+        return stored.model_copy(update={**changes, "warned": [*stored.warned], "notes": {**stored.notes}})
+
+    def _entry(self, finding: Finding) -> int:
+        """The number of the audit file's first entry that names its checkpoint, or -1."""
+        label, patterns = finding.origin.label, self.audit.settings.checkpoints
+        if label in self._by_label:
+            return patterns.index(self._by_label[label].pattern)
+        return next((number for number, pattern in enumerate(patterns) if covers(pattern, label)), -1)
+
+    def _place(self, finding: Finding) -> tuple[Any, ...]:
+        return self._entry(finding), training_order(finding.origin.label), finding.first_audited, finding.key
+
+    def _is_same_task(self, other: Finding, finding: Finding) -> bool:
+        """A task that has left the audit file may be this one under its earlier name."""
+        return other.task == finding.task or other.task not in self.audit.task_keys
 
     def _earlier(self, finding: Finding) -> list[Finding]:
         """What came before a checkpoint that is present, its folder's earlier contents included."""
@@ -115,70 +216,29 @@ class History:
         # Weights that were rolled back stand twice: where they first were, and now.
         return found[:-1] if found[-1] is finding else found
 
-    def baseline_for(self, finding: Finding) -> Finding | None:
-        """The named baseline or, with none or one that lacks the behaviour, the best of the earlier checkpoints."""
-        if self.named is not None:
-            versions = [
-                x for x in self._candidates(finding) if x.origin.label == self.named and is_comparable(x, finding)
-            ]
-            if (baseline := named_baseline(versions)) or (not versions and self.named in self._by_label):
-                return baseline
-        earlier = self._earlier(finding)
-        baseline = running_baseline([each for each in earlier if is_comparable(each, finding)])
-        # One that is gone, and was tested on other pairs, still shows that there was a behaviour to lose.
-        witnesses = [each for each in earlier if each.state == "gone" and not finding.learned]
-        return baseline or running_baseline(witnesses)
-
-    def path_of(self, finding: Finding) -> Path:
-        return self.folder / f"{finding.key}.json"
-
-    def forget(self) -> list[Finding]:
-        """Delete the findings on checkpoints that are gone, and give them."""
-        for finding in self._gone:
-            self.path_of(finding).unlink(missing_ok=True)
-        return self._gone
-
-    def _read(self) -> list[Finding]:
-        findings = []
-        for content in read_all(self.folder, ".json"):
-            try:
-                findings.append(Finding.from_dict(json.loads(content)))
-            except NewerFormatError as error:
-                raise InputError(f"Cannot read {self.folder}. {error}") from error
-            except ValueError, LookupError, TypeError:
-                continue  # A damaged finding is made again from the stored results.
-        return findings
-
-    def _with_state(self, stored: Finding) -> Finding:
-        checkpoint, changes = self._by_label.get(stored.origin.label), {"state": "gone"}
-        if checkpoint is not None and checkpoint.signature == stored.origin.signature:
-            wanted = stored.method in self.audit.methods and self.fingerprint(checkpoint, stored.task, stored.method)
-            state = "current" if stored.origin.fingerprint == wanted else "outdated"
-            changes = {"state": state, "checkpoint": checkpoint.name}
-        return stored.model_copy(update={**changes, "warned": [*stored.warned], "notes": {**stored.notes}})
-
-    def _entry(self, finding: Finding) -> int | None:
-        """The number of the audit file's first entry that names its checkpoint."""
-        label, patterns = finding.origin.label, self.audit.settings.checkpoints
-        if label in self._by_label:
-            return patterns.index(self._by_label[label].pattern)
-        return next((number for number, pattern in enumerate(patterns) if covers(pattern, label)), None)
-
-    def _place(self, finding: Finding) -> tuple[Any, ...]:
-        return self._entry(finding), training_order(finding.origin.label), finding.first_audited, finding.key
-
     def _candidates(self, finding: Finding) -> list[Finding]:
-        """Its series in order, with itself, and with what only other methods found on checkpoints that are gone."""
-        series = [each for each in self._series[finding.task, finding.method] if each.key != finding.key]
-        covered = {(each.origin.label, each.origin.contents) for each in (*series, finding)}
-        others = {(x.origin.label, x.origin.contents): x for x in self._gone if x.task == finding.task}
-        return sorted([*series, finding, *(x for key, x in others.items() if key not in covered)], key=self._place)
+        """Its series in order, with itself, and with what is known of absent checkpoints only under other names."""
+        series = [*(each for each in self._series[finding.task, finding.method] if each.key != finding.key), finding]
+        covered = {(each.origin.label, each.origin.contents) for each in series}
+        absent = [x for x in (*self._absent, *self._left_behind(series)) if self._is_same_task(x, finding)]
+        absent.sort(key=lambda x: (is_comparable(x, finding), x.task == finding.task, x.method == finding.method))
+        others = {(each.origin.label, each.origin.contents): each for each in absent}
+        return sorted([*series, *(x for key, x in others.items() if key not in covered)], key=self._place)
+
+    def _left_behind(self, series: list[Finding]) -> list[Finding]:
+        """The baselines of these weights that no entry covers any more, as after the run's folder was renamed."""
+        if not self._unlisted:
+            return []
+        contents = {each.origin.contents for each in series}
+        circuits = {each.origin.baseline for each in self.stored.values() if each.origin.contents in contents}
+        return [x for x in self._unlisted if x.origin.circuit in circuits and x.origin.contents not in contents]
 
     def _check_baselines(self, series: list[Finding]) -> None:
         for finding in series:
             if finding.state == "current":
                 baseline = self.baseline_for(finding)
-                if finding.origin.baseline != (baseline and baseline.origin.circuit):
+                lacks_named = baseline is None and self.named is not None and not self.under_the_named_label(finding)
+                if lacks_named or finding.origin.baseline != (baseline and baseline.origin.circuit):
                     finding.state = "outdated"
 
 
@@ -198,7 +258,7 @@ def _relate_neighbours(series: list[Finding]) -> None:
         if earlier.origin.graph == later.origin.graph:
             later.previous_overlap = jaccard(set(earlier.edges), set(later.edges))
     owners: dict[str, Finding] = {}
-    for finding in (each for each in series if each.state != "gone"):
+    for finding in (each for each in series if not each.is_absent):
         for part in (finding.weights, *finding.origin.shards):
             owner = owners.setdefault(part, finding)
             if owner is not finding and "distinct_weights" not in finding.warned:

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import choose
-from ..files import code_version, has_content, write_bytes, write_text
+from ..files import has_content, write_bytes, write_text
 from ..graph import Circuit, Ranking
 from ..graph.loading import load_edges
 from ..methods.catalogue import TRAINED
 from ..tasks.storage import load_prompts
+from ..versions import ABLATION_STEPS, versions
+from .banner import named_after, stamped
 from .caches import Cache
 from .drift import drift
 from .features import FeatureSteps
@@ -33,8 +35,6 @@ if TYPE_CHECKING:
     from .finding import Finding
     from .history import History
 
-RUNNING = ("audit/partition.py", "engine", "graph", "models", "plugin", "tasks")
-"""The code that decides what a run of the model gives."""
 FILES = {
     "ranking": "ranking.parquet",
     "circuit": "circuit.json",
@@ -143,12 +143,16 @@ class Partition:
         def render(path: Path) -> Facts:
             from ..report.figures import draw
 
-            found = Study.load(measured.entry.path)
+            found = Study(named_after(self.checkpoint, Study.load(measured.entry.path).data))
             write_text(path, found.html())
             return {"picture": base64.b64encode(draw(found).encoded("png")).decode()}
 
         measured = self._publish("study", method, self._make(self.entry("study", method), measure))
-        return self._publish("report", method, self._make(self.entry("report", method), render))
+        page = self._make(self.entry("report", method), render)
+        content = self._shown("report", method, page.entry, self.audit.history())
+        if not has_content(self.folder / method / FILES["report"], content):
+            write_bytes(self.folder / method / FILES["report"], content)
+        return page
 
     def measure(self, circuit: Entry, method: str) -> Made:
         """Evaluate a stored circuit, this checkpoint's or another's, on the test pairs."""
@@ -188,31 +192,33 @@ class Partition:
 
     def resampled_entry(self, circuit: str) -> Entry:
         return self.audit.store.note(
-            "resampled", digest(circuit, self.audit.settings.checks.resamples, code_version("evaluation"))
+            "resampled", digest(circuit, self.audit.settings.checks.resamples, versions("resampled"))
         )
 
     def entry(self, step: str, method: str) -> Entry:
         """Where a method's "ranking", "circuit", "evaluation", "study" or "report" is, or will be, stored."""
         chosen, store = self._methods[choose("method", method, self._methods)], self.audit.store
         pairs = self.prompts("train").facts["content"]
-        ranking = digest(self.weights.key, pairs, chosen.key, code_version("methods", *RUNNING))
+        ranking = digest(self.weights.key, pairs, chosen.key, versions("ranking", *ABLATION_STEPS))
         if step == "ranking":
             return store.entry(step, ranking, ".parquet")
-        circuit = digest(ranking, chosen.edges)
+        circuit = digest(ranking, chosen.edges, versions("circuit"))
         if step in ("circuit", "evaluation"):
             return store.entry(step, circuit) if step == "circuit" else self._evaluation_entry(circuit)
-        study = digest(self._evaluation_entry(circuit).key, code_version("report/study.py"))
-        page = digest(study, code_version("report", "report/templates/*.*"))
+        study = digest(self._evaluation_entry(circuit).key, versions("study"))
+        page = digest(study, self.checkpoint.label, self.checkpoint.commit, versions("report"))
         return store.entry(step, study) if step == "study" else store.entry(step, page, ".html")
 
     def is_intact(self, history: History) -> bool:
         """Whether every result is stored and copied to this partition's folder, and no cache is damaged."""
+        for finding in history.of(self) if self.audit.settings.celery else ():
+            self.weights.placement = finding.origin.placement or self.weights.placement  # The workers', not this one's.
         if not all(self._prompts_entry(part).facts() for part in PARTS):
             return False
         for method in self._methods:
             for step in ("ranking", "circuit", "evaluation", *("study", "report") * self.audit.settings.reports):
-                entry = self.entry(step, method)
-                if not entry.facts() or not has_content(self.folder / method / FILES[step], entry.path.read_bytes()):
+                entry, copy = self.entry(step, method), self.folder / method / FILES[step]
+                if not entry.facts() or not has_content(copy, self._shown(step, method, entry, history)):
                     return False
         for finding in history.of(self):
             if not has_content(self.folder / finding.method / FILES["drift"], history.stored[finding.key].to_json()):
@@ -232,20 +238,27 @@ class Partition:
             self.audit.task_keys[self.task],
             part,
             self.weights.reading_key,
-            code_version("audit/prompts.py", "models", "tasks"),
+            self.weights.placement.dtype,  # for the size of the cache
+            versions("prompts"),
         )
         return self.audit.store.entry("prompts", key)
 
     def _evaluation_entry(self, circuit: str) -> Entry:
-        key = digest(
-            self.weights.key, self.prompts("test").facts["content"], circuit, code_version("evaluation", *RUNNING)
-        )
+        pairs = self.prompts("test").facts["content"]
+        key = digest(self.weights.key, pairs, circuit, versions("evaluation", *ABLATION_STEPS))
         return self.audit.store.entry("evaluation", key)
 
     def _make(self, entry: Entry, make: Callable[[Path], Facts]) -> Made:
         if entry.key not in self._made:
             self._made[entry.key] = Made(entry, *entry.ensure(make))
         return self._made[entry.key]
+
+    def _shown(self, step: str, method: str, entry: Entry, history: History) -> bytes:
+        """A result as it lies in this partition's folder. A report there also says what the audit found."""
+        if step != "report":
+            return entry.path.read_bytes()
+        findings = [finding for finding in history.recorded(self) if finding.method == method]
+        return stamped(entry.path.read_bytes(), self, findings)
 
     def _publish(self, step: str, method: str, made: Made) -> Made:
         folder, content = self.folder / method, made.entry.path.read_bytes()

@@ -71,8 +71,12 @@ class Entry:
             if (facts := self.facts()) is not None:
                 return facts, True
             facts = make(self.path)
-            write_text(self.receipt, json.dumps({**stamp("receipt"), "digest": self._seal(facts), "facts": facts}))
+            self.replace(facts)
             return facts, False
+
+    def replace(self, facts: Facts) -> None:
+        """Write the receipt anew, in one step."""
+        write_text(self.receipt, json.dumps({**stamp("receipt"), "digest": self._seal(facts), "facts": facts}))
 
     def discard(self) -> None:
         self.receipt.unlink(missing_ok=True)

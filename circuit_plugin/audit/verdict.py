@@ -1,6 +1,6 @@
 """From a checkpoint's figures and its baseline's to a status and the outcome of each check."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from .baselines import outgrows
 from .checkpoints import numerically
@@ -8,6 +8,8 @@ from .checkpoints import numerically
 if TYPE_CHECKING:
     from .finding import Finding
     from .settings import Checks
+
+type Outcome = Literal["passed", "warned", "failed", "not judged"]
 
 CHECKS = {
     "behaviour": "The model does the task about as well as the baseline.",
@@ -40,12 +42,6 @@ def exempt_status(finding: Finding, baseline: Finding | None, named: str | None)
     if len(mine) > 1 and (mine[:-2], mine[-1]) == (theirs[:-2], theirs[-1]) and mine < theirs:
         return "before baseline" if finding.learned else "not learned yet"
     return None
-
-
-def judge_by_witness(finding: Finding, witness: Finding) -> None:
-    """For a checkpoint without the behaviour, after one with it that cannot be tested on the present pairs."""
-    finding.status, finding.failed = "behaviour lost", ["behaviour"]
-    finding.notes["behaviour"] = f"It lacks the behaviour that {_name(witness)} had on the task's earlier pairs."
 
 
 def needs_resampling(finding: Finding, limits: Checks) -> bool:
@@ -87,8 +83,20 @@ def judge(finding: Finding, baseline: Finding, limits: Checks) -> None:
     finding.status = "different circuit" if finding.failed else "edges changed" if finding.warned else "stable"
 
 
+def outcome(check: str, findings: list[Finding]) -> Outcome:
+    """A check has passed only if it was made, for every one of these findings."""
+    if any(check in finding.failed for finding in findings):
+        return "failed"
+    if any(check in finding.warned for finding in findings):
+        return "warned"
+    # Weights are always compared with the others', and get a note only if they are not distinct.
+    judged = all(check == "distinct_weights" or check in finding.notes for finding in findings)
+    return "passed" if findings and judged else "not judged"
+
+
 def _name(baseline: Finding) -> str:
-    return baseline.checkpoint + " (since deleted or overwritten)" * (baseline.state == "gone")
+    remarks = {"gone": " (since deleted or overwritten)", "unknown": " (as it was when last audited)"}
+    return baseline.checkpoint + remarks.get(baseline.state, "")
 
 
 def _margin(limits: Checks) -> float:

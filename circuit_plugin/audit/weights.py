@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import InputError
 from ..remote.server import Server
 from .folders import MODEL_FILES, is_among
+from .placement import Placement, resolve
 from .store import digest
 
 if TYPE_CHECKING:
@@ -36,15 +37,27 @@ class Weights:
         self.files = checkpoint.contents(audit.store)
 
     @cached_property
+    def placement(self) -> Placement:
+        return self.audit.placement
+
+    @cached_property
     def key(self) -> str:
         """A digest of all that decides the model's outputs."""
-        files = {name: value for name, value in self.files.items() if is_among(name, MODEL_FILES)}
-        return digest(
-            files,
-            self.settings.dtype,
+        return digest(self._model_files, self.placement, self.settings.remote and served_as(self.checkpoint))
+
+    @cached_property
+    def contents(self) -> str:
+        """What findings and trained SAEs know a checkpoint by. It is the same on every machine, and must stay the same
+        in every release: otherwise a stored checkpoint would seem to have been overwritten."""
+        device, served = (
             (self.settings.device or "").partition(":")[0],
             self.settings.remote and served_as(self.checkpoint),
         )
+        return digest(digest(self._model_files, self.settings.dtype, device, served), self.reading_key)
+
+    @property
+    def _model_files(self) -> dict[str, str]:
+        return {name: value for name, value in self.files.items() if is_among(name, MODEL_FILES)}
 
     @cached_property
     def reading_key(self) -> str:
@@ -79,17 +92,22 @@ class Weights:
         key = digest(checkpoint.source, checkpoint.signature, self.key, self.reading_key)
         if key not in _held:
             release_model()
-            _held[key] = load(
+            # Torch is imported by now, so this is its own word and no longer the store's note of it.
+            if (now := resolve(settings, self.audit.store)) != self.placement:
+                raise InputError(f"The device is now {now.device}, not {self.placement.device}. Audit it again.")
+            model = load(
                 checkpoint.source,
                 # A server knows its models by the names of their revisions.
                 revision=checkpoint.revision if settings.remote else checkpoint.commit,
                 tokenizer=self.tokenizer(),
                 device=settings.device,
-                dtype=settings.dtype,
+                dtype=settings.dtype if settings.remote else self.placement.dtype,
                 remote=settings.remote,
             )
+            checkpoint.refuse_another_base()
             # Weights on a CPU are mapped from their files. Copying over such a file would kill this process.
-            for weight in _held[key].module.parameters():
+            for weight in model.module.parameters():
                 if weight.device.type == "cpu":
                     weight.data = weight.data.clone()
+            _held[key] = model
         return _held[key]

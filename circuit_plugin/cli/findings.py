@@ -46,6 +46,14 @@ def print_audit(audit: Audit, findings: list[Finding], failures: list[dict[str, 
     )
 
 
+def print_checkpoints(heading: str, findings: list[Finding]) -> None:
+    """A line for each finding, under a heading. Nothing if there are none."""
+    if findings:
+        out.print(heading, style="bold")
+    for each in findings:
+        out.print(f"  {each.checkpoint}, {each.task}, {each.method}: {each.status}", soft_wrap=True)
+
+
 def _print_findings(findings: list[Finding], failures: list[dict[str, str]]) -> None:
     """A table for each task and method, then every failed check, warning and partition that was not audited."""
     for (task, method), group in groupby(sorted(findings, key=_series), _series):
@@ -60,8 +68,9 @@ def _print_findings(findings: list[Finding], failures: list[dict[str, str]]) -> 
     for failure in failures:
         out.print("NOT AUDITED {checkpoint}, {task}: {reason}".format(**failure), soft_wrap=True)
     count = sum(len(finding.failed) for finding in findings)
-    verdict = f"{counted(count, 'check')} failed." if count else "No check failed."
-    out.print(verdict + f" Partitions that could not be audited: {len(failures):,}." * bool(failures), style="bold")
+    verdicts = [f"{counted(count, 'check')} failed."] * bool(count)
+    verdicts += [f"{counted(len(failures), 'partition')} could not be audited."] * bool(failures)
+    out.print(" ".join(verdicts) or "No check failed.", style="bold")
 
 
 def _print_table(findings: list[Finding]) -> None:

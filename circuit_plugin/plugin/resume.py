@@ -15,10 +15,11 @@ import numpy as np
 import xxhash
 
 from ..engine.bench import as_arrays
-from ..files import PathLike, atomic, code_version, make_folder
+from ..files import PathLike, atomic, make_folder
 from ..graph.storage import FORMAT_VERSION
 from ..graph.tables import EdgeTables
 from ..tasks.metrics import METRICS, Metric
+from ..versions import VERSIONS
 
 if TYPE_CHECKING:
     from ..engine.bench import State
@@ -35,7 +36,7 @@ class SavedStates:
 
     def path(self, *deciding: object) -> Path:
         digest = xxhash.xxh3_128()
-        _feed(digest, (code_version("engine", "evaluation", "graph", "methods"), *deciding))
+        _feed(digest, (VERSIONS, *deciding))
         self.used.add(path := self.folder / f"{digest.hexdigest()}.v{FORMAT_VERSION}.npz")
         return path
 

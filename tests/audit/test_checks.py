@@ -82,7 +82,6 @@ def test_a_deleted_or_overwritten_baseline_still_counts(project):
     [
         {"edges": 5},
         {"methods": ["eap-ig"]},
-        {"seed": 1},
         {"checkpoints": ["./training/latest/"]},
         {"more": '[checks]\nbaseline = "latest"'},
     ],
@@ -94,7 +93,7 @@ def test_a_loss_still_shows_after_the_audit_file_changes_until_the_baseline_is_f
     project.put("lost", "latest")
     project.write(**{"checkpoints": ["training/latest"]} | change)
     assert project.statuses(1) == {"latest": "behaviour lost"}
-    assert circuits("forget audit.toml")[1] == "Forgot 1 findings.\n"
+    assert "Forgot 1 finding." in circuits("forget audit.toml")[1]
     assert project.statuses() == {"latest": "not learned yet"}
 
 
@@ -170,10 +169,10 @@ def test_false_labels_are_flagged_and_the_rest_is_finished(project):
 
 
 @pytest.mark.parametrize("checks", ["", '[checks]\nbaseline = "training/step-2"'])
-def test_a_broken_or_missing_checkpoint_fails_alone(project, circuits, checks):
+def test_a_broken_or_missing_checkpoint_fails_alone_unless_it_is_the_named_baseline(project, circuits, checks):
     Path("training/step-2/model.safetensors").write_bytes(b"half")
     project.write(checks, checkpoints=["training/step-*", "training/final"])
-    assert project.statuses(2) == {"step-10": "no baseline" if checks else "baseline"}
+    assert project.statuses(2) == ({} if checks else {"step-10": "baseline"})
     code, out, _ = circuits("audit audit.toml")
     assert code == 2 and "NOT AUDITED training_step-2" in out and "No checkpoint folder matches 'training/final'" in out
 

@@ -11,10 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import circuit_plugin as cp
-from circuit_plugin.audit import partition
 from circuit_plugin.engine import attribute
 from circuit_plugin.engine.record import record
-from circuit_plugin.files import code_version
+from circuit_plugin.versions import VERSIONS
 
 import planted
 
@@ -95,16 +94,22 @@ def test_a_change_redoes_only_what_depends_on_it(project, change, work):
     assert project.work == work and bool(project.counts["forward passes"]) == bool(work)
 
 
-def test_new_code_redoes_the_steps_that_run_it(project, monkeypatch):
+@pytest.mark.parametrize(
+    ("step", "work"),
+    [
+        ("ranking", {"Attributing": 1, "Evaluating": 1}),
+        ("mean ablation", {"Attributing": 1, "Evaluating": 1}),
+        ("circuit", {"Evaluating": 1}),
+        ("evaluation", {"Evaluating": 1}),
+        ("drift", {}),
+    ],
+)
+def test_a_new_version_of_a_step_redoes_it_and_those_after_it(project, monkeypatch, step, work):
     project.write(checkpoints=ONE)
     project.run()
-
-    def changed(*packages):
-        return code_version(*packages) + "new" * ("methods" in packages)
-
-    monkeypatch.setattr(partition, "code_version", changed)
+    monkeypatch.setitem(VERSIONS, step, VERSIONS[step] + 1)
     project.run()
-    assert project.work == {"Attributing": 1, "Evaluating": 1}
+    assert project.work == work and "1 of 1" in project.err
 
 
 def test_the_oldest_caches_give_way_to_the_limit_and_one_that_cannot_fit_is_not_made(project, circuits):
