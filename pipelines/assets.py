@@ -1,6 +1,5 @@
 """The assets of an audit and their checks. The work, and the reuse of earlier work, are `Partition`'s."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -17,7 +16,6 @@ from circuit_plugin.audit.partition import Made, Partition
 from circuit_plugin.audit.prompts import PARTS
 from circuit_plugin.audit.reports import OVERVIEW, write_overview
 from circuit_plugin.audit.store import digest
-from circuit_plugin.audit.verdict import CHECKS, outcome
 from circuit_plugin.audit.webhook import alert_not_audited
 
 from . import verdicts
@@ -83,12 +81,7 @@ def evaluation(partition: Partition, _: dg.AssetExecutionContext) -> dg.Material
 def drift(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
     """The checkpoint against its baseline: is the behaviour still there, and is it done the same way?"""
     findings = partition.drift()
-    judged = [check for check in CHECKS if outcome(check, findings) != "not judged"]
-    return dg.MaterializeResult(
-        metadata=verdicts.metadata(partition.audit, findings),
-        data_version=dg.DataVersion(verdicts.data_version(findings)),
-        check_results=[verdicts.check_result(check, findings) for check in judged],
-    )
+    return verdicts.verdict(partition.audit, findings, verdicts.data_version(findings))
 
 
 def report(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:
@@ -133,17 +126,12 @@ def steps(audit: Audit) -> list[Step]:
 
 def assets(names: Names) -> Iterator[dg.AssetsDefinition]:
     for step in steps(names.audit):
-        with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):  # for partitioned checks
-            yield _asset(names, step)
+        yield _asset(names, step)
 
 
 def _asset(names: Names, step: Step) -> dg.AssetsDefinition:
     key, partitions = names.asset(step.__name__), names.partitions
-    checks = [
-        dg.AssetCheckSpec(name, asset=key, description=description, partitions_def=partitions)
-        for name, description in (CHECKS.items() if step is drift else ())
-    ]
-
+    checks = verdicts.check_specs(names) if step is drift else []
     spec = dg.AssetSpec(
         key,
         deps=[names.asset(parent.__name__) for parent in (PARENTS | ON_FEATURES)[step]],

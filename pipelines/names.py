@@ -11,6 +11,8 @@ from circuit_plugin.audit.partition import Partition
 
 POOL = "models"
 """Every step that may load a model takes a slot of this pool. Audits that share an instance share it."""
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+"""The configuration of runs that a command starts."""
 
 
 @dataclass(frozen=True)

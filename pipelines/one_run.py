@@ -13,8 +13,8 @@ from filelock import FileLock
 
 from .assets import OWN_OVERVIEW
 from .definitions import worker_job
+from .names import QUIET
 
-QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 TAGS = {OWN_OVERVIEW: "true"}
 ENDED_EARLY = "The run ended early. Run the audit again."
 

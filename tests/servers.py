@@ -42,6 +42,11 @@ class Hub:
     def __init__(self):
         self.branches = {}
         self.commits = {}
+        self.requests = []
+        self.refusal = None
+        """A status to answer everything with."""
+        self.held = None
+        """An event to wait for before each answer."""
 
     def push(self, branch, folder):
         files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
@@ -52,6 +57,11 @@ class Hub:
         def reply(value):
             return 200, json.dumps(value).encode(), {"Content-Type": "application/json"}
 
+        self.requests.append(path)
+        if self.held:
+            self.held.wait(30)
+        if self.refusal:
+            return self.refusal, b"", {}
         if path == "/api/models/team/model/refs":
             refs = [{"name": b, "ref": f"refs/heads/{b}", "targetCommit": c} for b, c in self.branches.items()]
             return reply({"branches": refs, "tags": [], "converts": []})

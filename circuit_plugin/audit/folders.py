@@ -96,7 +96,7 @@ def adapter_base(config: Path) -> tuple[str, str] | None:
 
 
 def is_deleted(folder: Path) -> bool:
-    """Whether a folder is known not to exist. A disk that is not mounted leaves an empty folder, which proves nothing."""
+    """Whether a folder is known not to exist. An empty folder above it may be a disk that is not mounted."""
     for path in (folder, *folder.parents):
         try:
             names = [each.name for each in path.parent.iterdir()]

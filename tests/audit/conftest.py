@@ -1,13 +1,18 @@
 import json
 import shutil
+import socket
 from collections import Counter
 from pathlib import Path
 
+import huggingface_hub.constants
+import huggingface_hub.hf_api
 import pytest
 
 from circuit_plugin.engine.network import Network
 from circuit_plugin.plugin import loading
 from circuit_plugin.plugin.experiment import Experiment
+
+import servers
 
 KEYS = {"checkpoints": ["training/step-*"], "tasks": ["pairs.csv"], "methods": ["eap"], "edges": 4, "reports": False}
 
@@ -61,3 +66,26 @@ def project(circuits, saved, monkeypatch):
     count(Network, "trace", "forward passes")
     count(Experiment, "run", None)
     return made
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in that this process takes for the hub, with an empty cache."""
+    look_up = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        assert host == "127.0.0.1"
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    with servers.serving(stand_in := servers.Hub()) as address:
+        settings = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        yield stand_in

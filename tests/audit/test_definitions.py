@@ -13,9 +13,11 @@ pytest.importorskip("dagster")
 
 import dagster as dg
 
+import circuit_plugin as cp
 from circuit_plugin.audit import folders
 from pipelines.automation import ABANDONED_SECONDS
 from pipelines.definitions import audit_definitions
+from pipelines.instance import own_home
 
 
 class Daemon:
@@ -102,6 +104,59 @@ def test_a_run_reports_checks_figures_and_data_versions(project, daemon):
     assert made[1]["drift"].metadata["eap status"].value == "different circuit"
     same = [name for name in made[0] if len({run[name].tags["dagster/data_version"] for run in made}) == 1]
     assert same == ["prompts"]
+
+
+def test_a_check_that_was_not_judged_is_not_passed(project, daemon):
+    project.put("lost", "step-10")
+    daemon.tick()
+    baseline, lost = ({x.check_name: x.passed for x in run.get_asset_check_evaluations()} for run in daemon.run())
+    assert baseline == {"distinct_weights": True} and lost == {"behaviour": False, "distinct_weights": True}
+
+
+def shown(instance, checkpoint):
+    """The status that Dagster shows, and whether it shows the behaviour check as passed."""
+    only = dg.AssetRecordsFilter(dg.AssetKey("drift"), asset_partitions=[f"{checkpoint}|pairs"])
+    status = instance.fetch_materializations(only, limit=1).records[0].asset_materialization.metadata["eap status"]
+    check = dg.AssetCheckKey(dg.AssetKey("drift"), "behaviour")
+    executions = instance.event_log_storage.get_asset_check_execution_history(check, limit=100)
+    return status.value, next(x.evaluation.passed for x in executions if x.partition == f"{checkpoint}|pairs")
+
+
+def test_the_sensor_corrects_what_another_process_has_audited_since(project, daemon):
+    daemon.tick()
+    daemon.run()
+    assert shown(daemon.instance, "training_step-10") == ("stable", True)
+    project.put("lost", "step-10")
+    assert daemon.tick(after=0) == [] and shown(daemon.instance, "training_step-10") == ("not audited", False)
+    project.run(1)
+    assert daemon.tick() == ["training_step-10"]  # for the assets before the verdict
+    assert shown(daemon.instance, "training_step-10") == ("behaviour lost", False)
+    daemon.run()
+    assert daemon.tick() == [] and daemon.answers[0].skip_message == "Nothing is new."
+
+
+def test_the_commands_correct_the_uis_own_instance_without_any_sensor(project, circuits, monkeypatch):
+    (home := own_home(cp.Audit.read("audit.toml"))).mkdir(parents=True)
+    with dg.instance_for_test(temp_dir=str(home), set_dagster_home=False) as instance:
+        (daemon := Daemon(instance, monkeypatch)).tick()
+        daemon.run()
+        project.put("lost", "step-10")
+        project.run(1)
+        assert shown(instance, "training_step-10") == ("behaviour lost", False)
+        shutil.rmtree("training/step-2")
+        circuits("forget audit.toml")
+        assert shown(instance, "training_step-10") == ("not audited", False)
+
+
+def test_the_sensor_names_what_is_not_audited_and_asks_again_once_a_new_baseline_is_accepted(project, daemon, circuits):
+    daemon.tick()
+    daemon.run()
+    shutil.rmtree("training/step-2")
+    project.write(seed=1)
+    assert daemon.tick() == ["training_step-10"] and not daemon.run()[0].success
+    assert daemon.tick() == [] and "can no longer be measured" in daemon.answers[0].skip_message
+    circuits("forget audit.toml")
+    assert daemon.tick() == ["training_step-10"] and daemon.run()[0].success
 
 
 def test_the_definitions_merge_with_a_teams_own(project):

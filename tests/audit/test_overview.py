@@ -1,0 +1,29 @@
+"""The overview and the reports say what the audit found. tests/integration/test_audit_pages.py shows them a browser."""
+
+import numpy as np
+
+import circuit_plugin as cp
+from circuit_plugin.audit.overview import edge_heat
+from circuit_plugin.audit.reports import write_overview
+
+
+def test_the_heat_map_tells_apart_the_edges_of_learned(project):
+    project.write(checkpoints=["training/step-2"], methods='[{name = "learned", effort = 0.05}]', edges=8)
+    project.run()
+    (image,) = edge_heat(cp.Audit.read("audit.toml").history().findings, signed=False).axes[0].images
+    colours = image.to_rgba(image.get_array())[:, 0]
+    assert len(np.unique(colours, axis=0)) == len(colours) >= 4 and np.ptp(colours, axis=0).max() > 0.7
+
+
+def test_the_overview_is_green_only_when_every_checkpoint_has_a_verdict(project):
+    def overview():
+        return write_overview(cp.Audit.read("audit.toml")).read_text()
+
+    assert "Not audited: training_step-2, training_step-10" in overview()
+    project.run()
+    assert "No check fails" in overview()
+    project.put("lost", "step-10")
+    assert "Not audited: training_step-10" in (page := overview()) and "badge good" not in page
+    project.write(checkpoints=["training/step-2"])
+    project.run()
+    assert "No checkpoint has been checked" in overview()
