@@ -140,12 +140,7 @@ class History:
 
     def predecessor(self, finding: Finding) -> Finding | None:
         """What was last found on the same checkpoint: for this task or, if that is new, for one that it replaces."""
-        same = [
-            x
-            for x in self.known
-            if (x.origin.label, x.origin.contents) == (finding.origin.label, finding.origin.contents)
-        ]
-        related = [each for each in same if self._is_same_task(each, finding)]
+        related = [x for x in self.known if _is_same_checkpoint(x, finding) and self._is_same_task(x, finding)]
         return max(related, key=lambda x: (x.task == finding.task, x.method == finding.method), default=None)
 
     def out_of_reach(self) -> list[Finding]:
@@ -218,7 +213,8 @@ class History:
 
     def _candidates(self, finding: Finding) -> list[Finding]:
         """Its series in order, with itself, and with what is known of absent checkpoints only under other names."""
-        series = [*(each for each in self._series[finding.task, finding.method] if each.key != finding.key), finding]
+        series = [each for each in self._series[finding.task, finding.method] if not _is_same_checkpoint(each, finding)]
+        series.append(finding)
         covered = {(each.origin.label, each.origin.contents) for each in series}
         absent = [x for x in (*self._absent, *self._left_behind(series)) if self._is_same_task(x, finding)]
         absent.sort(key=lambda x: (is_comparable(x, finding), x.task == finding.task, x.method == finding.method))
@@ -250,6 +246,12 @@ def refresh_table(audit: Audit) -> History:
         written, history = history, audit.history()
         if written.findings == history.findings:
             return history
+
+
+def _is_same_checkpoint(other: Finding, finding: Finding) -> bool:
+    """`finding` is on a checkpoint that is present. Under other settings, the same files have other `contents`."""
+    is_same = not other.is_absent or other.origin.contents == finding.origin.contents
+    return is_same and other.origin.label == finding.origin.label
 
 
 def _relate_neighbours(series: list[Finding]) -> None:

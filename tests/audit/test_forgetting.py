@@ -95,13 +95,13 @@ def test_a_revision_is_gone_only_when_the_hub_says_so(project, circuits, hub):
 
 
 def test_a_failure_on_a_disk_that_is_not_mounted_does_not_pass_in_silence(project, circuits):
-    shutil.copytree(project.saved / "lost", "training-b/step-1")
+    shutil.copytree(project.saved / "lost", "training_b/step-1")
     project.write(checkpoints=["training*/step-*"])
     project.run(1)
-    shutil.rmtree("training-b/step-1")
+    shutil.rmtree("training_b/step-1")
     project.run(2)
-    assert "training-b/step-1 cannot be reached" in project.failures[0]["reason"]
-    assert "may still exist (--unknown forgets them too):\n  training-b_step-1" in circuits("forget audit.toml")[1]
+    assert "training_b/step-1 cannot be reached" in project.failures[0]["reason"]
+    assert "may still exist (--unknown forgets them too):\n  training_b_step-1" in circuits("forget audit.toml")[1]
     assert "Forgot 1 finding." in circuits("forget audit.toml --unknown")[1]
     assert len(project.run()) == 2
 

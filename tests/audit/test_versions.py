@@ -40,7 +40,7 @@ LOOSER = dict.fromkeys(("shift-review", "shift", "drift", "behaviours"), 2e-2)
 """scikit-learn's solvers stop where they see fit, and the planted model is in float32."""
 QUICK = {
     "learned": {"edges": 8, "effort": 0.03},
-    "edge-pruning": {"edges": 8, "steps": 6},
+    "edge-pruning": {"edges": 44, "steps": 12},
     "subnetwork-probing": {"steps": 6},
 }
 
@@ -229,7 +229,8 @@ def test_a_change_in_results_is_told_from_rounding(tmp_path, monkeypatch):
     for factor, is_change in [(1 + 1e-7, False), (1.001, True)]:
         with monkeypatch.context() as patch:
             patch.setattr(head, "data", head.data * factor)
-            assert any(differences(recorded, plain(evaluation(tmp_path)), TOLERANCE)) == is_change
+            changed = list(differences(recorded, plain(evaluation(tmp_path)), TOLERANCE))
+        assert bool(changed) == is_change, changed[:8]
 
 
 def test_unfinished_work_of_another_version_is_not_resumed(tmp_path, monkeypatch):

@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect
 
+from pipelines.verdicts import COPY_JOB
+
 import servers
 from processes import CIRCUITS, free_port, wait_until
 
@@ -33,7 +35,7 @@ class Ui:
     def runs(self):
         """Each run's checkpoint, status and cause, oldest first."""
         with dg.DagsterInstance.from_config(str(self.folder / "runs/_dagster")) as instance:
-            runs = instance.get_runs(ascending=True)
+            runs = [run for run in instance.get_runs(ascending=True) if run.job_name != COPY_JOB]
         causes = [next((x for x in ("sensor", "schedule") if f"dagster/{x}_name" in run.tags), "user") for run in runs]
         return [(x.tags["dagster/partition/checkpoint"], x.status.value, y) for x, y in zip(runs, causes, strict=True)]
 
@@ -68,7 +70,7 @@ def test_the_sensor_audits_new_folders_and_hub_revisions_unasked(processes, page
     hub = servers.Hub()
     hub.push("step2", saved / "noisy")
     with servers.serving(hub) as address:
-        processes.environment["HF_ENDPOINT"] = address
+        processes.environment |= {"HF_ENDPOINT": address, "HF_HUB_ETAG_TIMEOUT": "10"}
         ui = Ui(processes, checkpoints=["training/step-*", "team/model@step*"])
         wait_until(lambda: "STARTED" in [run[1] for run in ui.runs()], ui.process.log)
         processes.kill(ui.process)  # Its run holds the pool's only slot.
