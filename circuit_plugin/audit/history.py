@@ -112,7 +112,7 @@ class History:
 
     @cached_property
     def named(self) -> str | None:
-        """The label of the checkpoint, present or gone, that `baseline` under [checks] names, or else its own text."""
+        """The label of the checkpoint, present or gone, that `baseline` under [checks] names, or else that text."""
         text = self.audit.settings.checks.baseline
         return found[0] if text is not None and len(found := self._labels_matching(text)) == 1 else text
 

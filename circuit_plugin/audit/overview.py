@@ -78,6 +78,7 @@ def over_checkpoints(series: list[Finding]) -> Picture:
     counts = [len(each.edges) if each.learned else np.nan for each in series]
     size.plot(counts, marker="o", markersize=3, label="its own circuit", color=HELPS)
     size.set_ylim(0, 1.1 * max(1, *(len(each.edges) for each in series)))
+    right.axhline(0, color=PLAIN, linewidth=0.7, linestyle=":")
     right.axhline(1, color=PLAIN, linewidth=0.7, linestyle=":")
     for axes, title in [(left, series[0].metric_name), (right, "Faithfulness"), (size, "Edges")]:
         for place in (place for place, each in enumerate(series) if each.failed):

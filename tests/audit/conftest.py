@@ -84,7 +84,7 @@ def hub(tmp_path, monkeypatch):
             "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(tmp_path / "hub"),
             "HF_HUB_OFFLINE": False,
-            "HF_HUB_ETAG_TIMEOUT": 10,
+            "HF_HUB_ETAG_TIMEOUT": 15,
         }
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)

@@ -1,5 +1,7 @@
 """The overview and the reports say what the audit found. tests/integration/test_audit_pages.py shows them a browser."""
 
+from pathlib import Path
+
 import numpy as np
 
 import circuit_plugin as cp
@@ -27,3 +29,13 @@ def test_the_overview_is_green_only_when_every_checkpoint_has_a_verdict(project)
     project.write(checkpoints=["training/step-2"])
     project.run()
     assert "No checkpoint has been checked" in overview()
+
+
+def test_a_report_says_that_its_checkpoint_failed(project):
+    project.put("moved", "step-10")
+    project.write(reports=True)
+    project.run(1)
+    body = Path("runs/training_step-10/pairs/eap/report.html").read_text().partition("<body>")[2]
+    assert "training_step-10 failed its audit: different circuit" in body and 'href="../../../index.html"' in body
+    project.run(1)
+    assert "0 of 2" in project.err

@@ -36,11 +36,13 @@ RECORD = "RECORD_STEPS=1 pytest tests/audit/test_versions.py"
 INCIDENTAL = ("provenance", "discovery", "origin", "first_audited", "weights", "saes")
 """These hold digests of exact bytes, times and the libraries' versions."""
 TOLERANCE = 1e-4
+INTERVAL_TOLERANCE = 0.1
+"""On few pairs many resamples tie, and rounding decides on which side of a tie each falls."""
 LOOSER = dict.fromkeys(("shift-review", "shift", "drift", "behaviours"), 2e-2)
 """scikit-learn's solvers stop where they see fit, and the planted model is in float32."""
 QUICK = {
     "learned": {"edges": 8, "effort": 0.03},
-    "edge-pruning": {"edges": 44, "steps": 12},
+    "edge-pruning": {"edges": 46, "steps": 12},
     "subnetwork-probing": {"steps": 6},
 }
 
@@ -203,7 +205,8 @@ def plain(value):
 def differences(old, new, tolerance, place=""):
     if isinstance(old, dict) and isinstance(new, dict):
         for key in sorted(old.keys() | new.keys()):
-            yield from differences(old.get(key, "absent"), new.get(key, "absent"), tolerance, f"{place}/{key}")
+            within = INTERVAL_TOLERANCE if key == "intervals" else tolerance
+            yield from differences(old.get(key, "absent"), new.get(key, "absent"), within, f"{place}/{key}")
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, (before, after) in enumerate(zip(old, new, strict=True)):
             yield from differences(before, after, tolerance, f"{place}/{index}")

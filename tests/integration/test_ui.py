@@ -10,6 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect
 
+import circuit_plugin as cp
+from pipelines.definitions import audit_definitions
+from pipelines.instance import NO_TELEMETRY
+from pipelines.names import QUIET
 from pipelines.verdicts import COPY_JOB
 
 import servers
@@ -83,3 +87,27 @@ def test_the_sensor_audits_new_folders_and_hub_revisions_unasked(processes, page
     assert {cause for _, _, cause in ui.runs()} == {"sensor"}
     page.goto(f"{ui.url}/assets/drift?view=checks")
     expect(page.get_by_text("distinct_weights").first).to_be_visible(timeout=60_000)
+
+
+def test_the_ui_starts_with_what_was_found_while_it_was_stopped(processes, page, saved):
+    """With the sensor off, and by a script, which tells no instance of its findings."""
+    path, second = processes.folder / "audit.toml", processes.folder / "training/step-2"
+    shutil.copytree(saved / "noisy", second)
+    path.write_text(
+        'checkpoints = ["training/step-*"]\ntasks = ["pairs.csv"]\nmethods = ["eap"]\nedges = 4\nreports = false'
+    )
+    (home := processes.folder / "runs/_dagster").mkdir(parents=True)
+    with dg.DagsterInstance.local_temp(str(home), overrides=NO_TELEMETRY) as instance:
+        instance.add_dynamic_partitions("checkpoints", ["training_step-1", "training_step-2"])
+        job = audit_definitions(path).resolve_job_def("audit")
+        runs = [job.execute_in_process(QUIET, instance, f"training_step-{step}|pairs") for step in (1, 2)]
+    assert [check.passed for check in runs[1].get_asset_check_evaluations()] == [True] * 4
+    shutil.copytree(saved / "lost", second, dirs_exist_ok=True)
+    cp.Audit.read(path).partition("training_step-2", "pairs").drift()
+
+    ui = Ui(processes, watch=False, reports=False)
+    page.goto(f"{ui.url}/assets/drift?view=partitions&partition=training_step-2|pairs")
+    expect(page.get_by_text("behaviour lost").first).to_be_visible(timeout=120_000)
+    page.goto(f"{ui.url}/assets/drift?view=checks")
+    for check, shown in {"behaviour": "Failed", "faithfulness": "Skipped", "circuit": "Skipped"}.items():
+        expect(page.locator("body")).to_contain_text(re.compile(rf"{check}\s*{shown}"), timeout=60_000)
