@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import huggingface_hub.hf_api
 import pytest
+from transformers.utils.hub import hf_api
 
 from circuit_plugin.engine.network import Network
 from circuit_plugin.plugin import loading
@@ -71,7 +72,7 @@ def project(circuits, saved, monkeypatch):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A stand-in that this process takes for the hub, with an empty cache."""
-    look_up = socket.getaddrinfo
+    transformers_client, look_up = hf_api(), socket.getaddrinfo
 
     def only_loopback(host, *arguments, **options):
         assert host == "127.0.0.1"
@@ -88,5 +89,7 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        # Clients that outlive a test keep the address that they were made with.
+        for client in (huggingface_hub.hf_api.api, transformers_client):
+            monkeypatch.setattr(client, "endpoint", address)
         yield stand_in

@@ -106,8 +106,10 @@ def test_the_ui_starts_with_what_was_found_while_it_was_stopped(processes, page,
     cp.Audit.read(path).partition("training_step-2", "pairs").drift()
 
     ui = Ui(processes, watch=False, reports=False)
+    page.goto(f"{ui.url}/asset-groups/circuits")  # Until the definitions are loaded, an asset's page has no checks.
+    expect(page.get_by_role("button", name=re.compile("Materialize all"))).to_be_visible(timeout=120_000)
     page.goto(f"{ui.url}/assets/drift?view=partitions&partition=training_step-2|pairs")
-    expect(page.get_by_text("behaviour lost").first).to_be_visible(timeout=120_000)
+    expect(page.get_by_text("behaviour lost").first).to_be_visible(timeout=30_000)
     page.goto(f"{ui.url}/assets/drift?view=checks")
     for check, shown in {"behaviour": "Failed", "faithfulness": "Skipped", "circuit": "Skipped"}.items():
-        expect(page.locator("body")).to_contain_text(re.compile(rf"{check}\s*{shown}"), timeout=60_000)
+        expect(page.locator("body")).to_contain_text(re.compile(rf"{check}\s*{shown}"), timeout=30_000)
