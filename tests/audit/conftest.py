@@ -2,6 +2,7 @@ import json
 import shutil
 import socket
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -89,6 +90,9 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
+        # Its default time-out was taken from the environment, which may ask for more than a plain socket allows.
+        metadata = huggingface_hub.hf_api.get_hf_file_metadata
+        monkeypatch.setattr(huggingface_hub.hf_api, "get_hf_file_metadata", partial(metadata, timeout=15))
         # Clients that outlive a test keep the address that they were made with.
         for client in (huggingface_hub.hf_api.api, transformers_client):
             monkeypatch.setattr(client, "endpoint", address)
