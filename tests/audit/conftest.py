@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import huggingface_hub.constants
+import huggingface_hub.file_download
 import huggingface_hub.hf_api
 import pytest
 from transformers.utils.hub import hf_api
@@ -91,8 +92,8 @@ def hub(tmp_path, monkeypatch):
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         # Its default time-out was taken from the environment, which may ask for more than a plain socket allows.
-        metadata = huggingface_hub.hf_api.get_hf_file_metadata
-        monkeypatch.setattr(huggingface_hub.hf_api, "get_hf_file_metadata", partial(metadata, timeout=15))
+        metadata = partial(huggingface_hub.file_download.get_hf_file_metadata, timeout=15)
+        monkeypatch.setattr(huggingface_hub.file_download, "get_hf_file_metadata", metadata)
         # Clients that outlive a test keep the address that they were made with.
         for client in (huggingface_hub.hf_api.api, transformers_client):
             monkeypatch.setattr(client, "endpoint", address)
