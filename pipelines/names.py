@@ -6,10 +6,13 @@ from functools import cached_property
 import dagster as dg
 
 from circuit_plugin import Audit
+from circuit_plugin.audit.hub import Hub
 from circuit_plugin.audit.partition import Partition
 
 POOL = "models"
 """Every step that may load a model takes a slot of this pool. Audits that share an instance share it."""
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+"""The configuration of runs that a command starts."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Names:
 
     audit: Audit
     prefix: str | None = None
+    hub: Hub | None = None
+    """Answers that all runs share, when one command starts them all. Otherwise each asks the hub for itself."""
 
     def __call__(self, name: str) -> str:
         return f"{self.prefix}_{name}" if self.prefix else name

@@ -10,6 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect
 
+import circuit_plugin as cp
+from pipelines.definitions import audit_definitions
+from pipelines.instance import NO_TELEMETRY
+from pipelines.names import QUIET
+from pipelines.verdicts import COPY_JOB
+
 import servers
 from processes import CIRCUITS, free_port, wait_until
 
@@ -33,7 +39,7 @@ class Ui:
     def runs(self):
         """Each run's checkpoint, status and cause, oldest first."""
         with dg.DagsterInstance.from_config(str(self.folder / "runs/_dagster")) as instance:
-            runs = instance.get_runs(ascending=True)
+            runs = [run for run in instance.get_runs(ascending=True) if run.job_name != COPY_JOB]
         causes = [next((x for x in ("sensor", "schedule") if f"dagster/{x}_name" in run.tags), "user") for run in runs]
         return [(x.tags["dagster/partition/checkpoint"], x.status.value, y) for x, y in zip(runs, causes, strict=True)]
 
@@ -68,7 +74,7 @@ def test_the_sensor_audits_new_folders_and_hub_revisions_unasked(processes, page
     hub = servers.Hub()
     hub.push("step2", saved / "noisy")
     with servers.serving(hub) as address:
-        processes.environment["HF_ENDPOINT"] = address
+        processes.environment |= {"HF_ENDPOINT": address, "HF_HUB_ETAG_TIMEOUT": "10"}
         ui = Ui(processes, checkpoints=["training/step-*", "team/model@step*"])
         wait_until(lambda: "STARTED" in [run[1] for run in ui.runs()], ui.process.log)
         processes.kill(ui.process)  # Its run holds the pool's only slot.
@@ -81,3 +87,29 @@ def test_the_sensor_audits_new_folders_and_hub_revisions_unasked(processes, page
     assert {cause for _, _, cause in ui.runs()} == {"sensor"}
     page.goto(f"{ui.url}/assets/drift?view=checks")
     expect(page.get_by_text("distinct_weights").first).to_be_visible(timeout=60_000)
+
+
+def test_the_ui_starts_with_what_was_found_while_it_was_stopped(processes, page, saved):
+    """With the sensor off, and by a script, which tells no instance of its findings."""
+    path, second = processes.folder / "audit.toml", processes.folder / "training/step-2"
+    shutil.copytree(saved / "noisy", second)
+    path.write_text(
+        'checkpoints = ["training/step-*"]\ntasks = ["pairs.csv"]\nmethods = ["eap"]\nedges = 4\nreports = false'
+    )
+    (home := processes.folder / "runs/_dagster").mkdir(parents=True)
+    with dg.DagsterInstance.local_temp(str(home), overrides=NO_TELEMETRY) as instance:
+        instance.add_dynamic_partitions("checkpoints", ["training_step-1", "training_step-2"])
+        job = audit_definitions(path).resolve_job_def("audit")
+        runs = [job.execute_in_process(QUIET, instance, f"training_step-{step}|pairs") for step in (1, 2)]
+    assert [check.passed for check in runs[1].get_asset_check_evaluations()] == [True] * 4
+    shutil.copytree(saved / "lost", second, dirs_exist_ok=True)
+    cp.Audit.read(path).partition("training_step-2", "pairs").drift()
+
+    ui = Ui(processes, watch=False, reports=False)
+    page.goto(f"{ui.url}/asset-groups/circuits")  # Until the definitions are loaded, an asset's page has no checks.
+    expect(page.get_by_role("button", name=re.compile("Materialize all"))).to_be_visible(timeout=120_000)
+    page.goto(f"{ui.url}/assets/drift?view=partitions&partition=training_step-2|pairs")
+    expect(page.get_by_text("behaviour lost").first).to_be_visible(timeout=30_000)
+    page.goto(f"{ui.url}/assets/drift?view=checks")
+    for check, shown in {"behaviour": "Failed", "faithfulness": "Skipped", "circuit": "Skipped"}.items():
+        expect(page.locator("body")).to_contain_text(re.compile(rf"{check}\s*{shown}"), timeout=30_000)
