@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import circuit_plugin as cp
-from circuit_plugin.features.review import read_review
+from circuit_plugin.features.debiasing.review import read_review
 from circuit_plugin.report.pages import write_review_page
 
 import planted

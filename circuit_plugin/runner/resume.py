@@ -14,12 +14,12 @@ import cloudpickle
 import numpy as np
 import xxhash
 
-from ..engine.bench import as_arrays
 from ..files import PathLike, atomic, make_folder
 from ..graph.storage import FORMAT_VERSION
 from ..graph.tables import EdgeTables
 from ..tasks.metrics import METRICS, Metric
 from ..versions import VERSIONS
+from .worker import as_arrays
 
 if TYPE_CHECKING:
     from .worker import State
