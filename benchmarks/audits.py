@@ -81,6 +81,7 @@ def sensor() -> Figures:
 
     from pipelines.definitions import audit_definitions
     from pipelines.names import Names, partition_key
+    from pipelines.verdicts import DATA_VERSION, data_version
 
     with TemporaryDirectory() as folder, dg.instance_for_test() as instance:
         AutoTokenizer.from_pretrained(GPT2).save_pretrained(f"{folder}/tokenizer")
@@ -90,8 +91,12 @@ def sensor() -> Figures:
         path = _write(folder, "step-*", "eap", 512, 'tokenizer = "tokenizer"\nreports = false')
         first, _, _ = _command(CIRCUITS, "audit", path, "--json")
         names = Names(cp.Audit.read(path))
+        history = names.audit.history()
         for partition in names.audit.partitions():
-            instance.report_runless_asset_event(dg.AssetMaterialization("drift", partition=partition_key(partition)))
+            tags = {DATA_VERSION: data_version(history.of(partition))}
+            instance.report_runless_asset_event(
+                dg.AssetMaterialization("drift", partition=partition_key(partition), tags=tags)
+            )
         tick = audit_definitions(path).resolve_sensor_def("new_checkpoints")
         seconds, answers = timed(lambda: list(tick(dg.build_sensor_context(instance))))  # type: ignore[arg-type]
         again, _, _ = _command(CIRCUITS, "audit", path, "--json")

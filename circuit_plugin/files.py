@@ -5,13 +5,10 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, cast
 from uuid import uuid4
-
-import xxhash
 
 from .errors import InputError, WriteError
 
@@ -23,13 +20,6 @@ _WRITE_FAILED = re.compile(r"iostream error|inline_container\.cc|\(os error \d+\
 _PACKAGE = Path(__file__).parent
 # A wheel carries the data inside the package; a checkout keeps it beside the package.
 DATASETS = _PACKAGE / "datasets" if (_PACKAGE / "datasets").is_dir() else _PACKAGE.parent / "datasets"
-
-
-@cache
-def code_version(*parts: str) -> str:
-    """A digest of the source of these packages or files of circuit_plugin."""
-    files = sorted(path for part in parts for path in _PACKAGE.glob(part if "." in part else f"{part}/*.py"))
-    return xxhash.xxh3_128_hexdigest("".join(path.read_text(encoding="utf-8") for path in files).encode())
 
 
 def as_path(path: PathLike) -> Path:

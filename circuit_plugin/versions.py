@@ -17,8 +17,8 @@ VERSIONS = {
     # What a gap and a faithfulness mean under each ablation. A checkpoint that is gone cannot be measured again, so
     # raising one of these also ends the service of every such baseline that was measured under that ablation.
     "corrupted ablation": 1,
-    "mean ablation": 1,
-    "position-mean ablation": 1,
+    "mean ablation": 2,
+    "position-mean ablation": 2,
     "zero ablation": 1,
     "feature-circuit": 1,
     "shift-review": 1,

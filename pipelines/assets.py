@@ -9,14 +9,14 @@ from typing import Any
 import dagster as dg
 
 from circuit_plugin import Audit, InputError
+from circuit_plugin.audit.audit import Partition
 from circuit_plugin.audit.failures import record_failure
-from circuit_plugin.audit.features import steps_of
-from circuit_plugin.audit.hub import Hub
-from circuit_plugin.audit.partition import Made, Partition
-from circuit_plugin.audit.prompts import PARTS
+from circuit_plugin.audit.findings.webhook import alert_not_audited
 from circuit_plugin.audit.reports import OVERVIEW, write_overview
-from circuit_plugin.audit.store import digest
-from circuit_plugin.audit.webhook import alert_not_audited
+from circuit_plugin.audit.sources.hub import Hub
+from circuit_plugin.audit.sources.store import digest
+from circuit_plugin.audit.steps.features import steps_of
+from circuit_plugin.audit.steps.prompts import PARTS, Made
 
 from . import verdicts
 from .feature_assets import behaviours, feature_circuit, saes, shift, shift_review

@@ -6,10 +6,10 @@ from pathlib import Path
 import dagster as dg
 
 from circuit_plugin import Audit, InputError
-from circuit_plugin.audit.checkpoints import Checkpoint
 from circuit_plugin.audit.failures import reason_for
-from circuit_plugin.audit.folders import TOKENIZER_FILES, is_among
 from circuit_plugin.audit.reports import write_overview
+from circuit_plugin.audit.sources.checkpoints import Checkpoint
+from circuit_plugin.audit.sources.folders import TOKENIZER_FILES, is_among
 from circuit_plugin.errors import listing
 
 from .names import Names, partition_key
@@ -65,13 +65,13 @@ def _requests(names: Names, instance: dg.DagsterInstance, retry: bool) -> list[d
     names.register(instance, audit)
     shown = shown_versions(names, instance)
     for partition in audit.partitions():
-        key, is_current = partition_key(partition), history.is_current(partition)
+        key, is_current = partition_key(partition), partition.is_current(history)
         if reason := _reason_to_wait(partition.checkpoint, audit):
             waiting[partition.checkpoint.name] = reason
         elif partition.task in names.audit.task_names and not (
             is_current and shown.get(key) == data_version(history.of(partition))
         ):
-            request = history.request_key(partition)
+            request = partition.request_key(history)
             latest = _latest_run(names, instance, key)
             if latest is not None and not latest.is_finished:
                 continue

@@ -18,9 +18,10 @@ from circuit_plugin.cli.options import Json
 from circuit_plugin.cli.summary import out, print_json
 from circuit_plugin.errors import counted
 from circuit_plugin.progress import console
+from circuit_plugin.runner.heap import claim_process
 
 if TYPE_CHECKING:
-    from circuit_plugin.audit.partition import Partition
+    from circuit_plugin.audit.audit import Partition
 
 File = Annotated[Path, typer.Argument(help="An audit file, in TOML.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and stop.")]
@@ -35,9 +36,9 @@ def audit(file: File, dry_run: DryRun = False, as_json: Json = False) -> None:
     _need_dagster("audit")
     settings = cp.Audit.read(file)
     from circuit_plugin.audit.failures import not_audited
-    from circuit_plugin.audit.history import refresh_table
+    from circuit_plugin.audit.findings.history import refresh_table
+    from circuit_plugin.audit.findings.webhook import alert_failed_checks
     from circuit_plugin.audit.reports import write_overview
-    from circuit_plugin.audit.webhook import alert_failed_checks
 
     from .instance import correct_own_instance
     from .run import bytes_to_record, outstanding, run_audit
@@ -105,7 +106,7 @@ def prune(
 ) -> None:
     """Delete an audit's cached activations. Results are never touched."""
     settings = cp.Audit.read(file)
-    from circuit_plugin.audit.caches import prune
+    from circuit_plugin.audit.steps.caches import prune
 
     out.print(f"{'Would free' if dry_run else 'Freed'} {decimal(prune(settings, keep, dry_run))}.")
 
@@ -120,7 +121,7 @@ def forget(
 ) -> None:
     """Drop the findings on checkpoints that were deleted or overwritten, so that none of them is a baseline."""
     settings = cp.Audit.read(file)
-    from circuit_plugin.audit import forgetting
+    from circuit_plugin.audit.findings import forgetting
 
     history = settings.history()
     if undo:
@@ -150,7 +151,7 @@ def forget(
 
 def _refresh(settings: cp.Audit) -> None:
     """Bring all that shows the history up to date."""
-    from circuit_plugin.audit.history import refresh_table
+    from circuit_plugin.audit.findings.history import refresh_table
     from circuit_plugin.audit.reports import write_overview
 
     history = refresh_table(settings)
@@ -184,6 +185,7 @@ def main() -> None:
 
 def script() -> None:
     """`main`, as a process of its own. Freeing torch's and transformers' objects would delay its exit by seconds."""
+    claim_process()
     codes: list[int] = []
     atexit.register(_exit_at_once, codes)  # Before any library registers its own, so that it runs after theirs.
     try:

@@ -10,7 +10,7 @@ import os
 import dagster as dg
 
 from circuit_plugin import Audit, InputError
-from circuit_plugin.audit.settings import secret
+from circuit_plugin.audit.sources.settings import secret
 from circuit_plugin.errors import need_extra
 from circuit_plugin.files import PathLike
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import dagster as dg
 
-from circuit_plugin.audit.features import Outcome
-from circuit_plugin.audit.partition import Partition
+from circuit_plugin.audit.audit import Partition
+from circuit_plugin.audit.steps.features import Outcome
 
 from .pages import link
 
@@ -26,13 +26,12 @@ def feature_circuit(partition: Partition, _: dg.AssetExecutionContext) -> dg.Mat
         "faithfulness",
         "faithfulness_without_errors",
         "completeness",
-        "neuron_faithfulness",
     )
     page = link(partition.audit.output, partition.folder / "features" / "report.html")
     least = min(fit["explained_variance"] for fit in facts["fit"].values())
-    return _result(
-        outcome, {**{name: facts[name] for name in names}, "least explained variance": least, "report": page}
-    )
+    shown = {name: facts[name] for name in names}
+    shown["faithfulness of as many residual dimensions"] = facts["neuron_faithfulness"]
+    return _result(outcome, {**shown, "least explained variance": least, "report": page})
 
 
 def shift_review(partition: Partition, _: dg.AssetExecutionContext) -> dg.MaterializeResult:

@@ -7,7 +7,7 @@ from pathlib import Path
 import dagster as dg
 
 from circuit_plugin import Audit
-from circuit_plugin.audit.history import History
+from circuit_plugin.audit.findings.history import History
 from circuit_plugin.files import is_local, make_folder, write_text
 
 from .definitions import FILE_VARIABLE

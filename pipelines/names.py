@@ -6,8 +6,8 @@ from functools import cached_property
 import dagster as dg
 
 from circuit_plugin import Audit
-from circuit_plugin.audit.hub import Hub
-from circuit_plugin.audit.partition import Partition
+from circuit_plugin.audit.audit import Partition
+from circuit_plugin.audit.sources.hub import Hub
 
 POOL = "models"
 """Every step that may load a model takes a slot of this pool. Audits that share an instance share it."""

@@ -6,12 +6,11 @@ Such runs overlap, so each needs a process: two in one process can deadlock, as 
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import dagster as dg
-from filelock import FileLock
 
 from .assets import OWN_OVERVIEW
+from .dagster_internals import take_turns_at_the_pool
 from .definitions import worker_job
 from .names import QUIET
 
@@ -43,16 +42,9 @@ def _reason(result: dg.ExecuteInProcessResult | dg.JobExecutionResult) -> str | 
 def _main(key: str, *assets: str) -> None:
     job, chosen = dg.reconstructable(worker_job), [dg.AssetKey.from_user_string(asset) for asset in assets]
     with dg.DagsterInstance.get() as instance:
-        _take_turns_at_the_pool(instance)
+        take_turns_at_the_pool(instance)
         with dg.execute_job(job, instance, QUIET, {"dagster/partition": key, **TAGS}, asset_selection=chosen) as result:
             print(json.dumps(_reason(result)))
-
-
-def _take_turns_at_the_pool(instance: dg.DagsterInstance) -> None:
-    """On SQLite, Dagster looks for a free slot and takes it in two steps. Runs that start together would share one."""
-    storage, lock = instance.event_log_storage, FileLock(Path(instance.root_directory, "pool.lock"))
-    for name in ("claim_concurrency_slot", "free_concurrency_slot_for_step"):
-        setattr(storage, name, lock(getattr(storage, name)))
 
 
 if __name__ == "__main__":

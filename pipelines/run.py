@@ -7,8 +7,8 @@ from contextlib import suppress
 import dagster as dg
 
 from circuit_plugin import Audit, InputError
-from circuit_plugin.audit.partition import Partition
-from circuit_plugin.audit.weights import release_model
+from circuit_plugin.audit.audit import Partition
+from circuit_plugin.audit.sources.weights import release_model
 from circuit_plugin.files import make_folder
 
 from .assets import drift, report, steps
@@ -29,10 +29,10 @@ def outstanding(audit: Audit) -> list[Partition]:
     if not any(checkpoint.signature for checkpoint in audit.checkpoints.values()):
         raise InputError("\n".join(str(checkpoint.problem) for checkpoint in audit.checkpoints.values()))
     audit_definitions(audit.path)
-    if not all(map(history.is_current, partitions)):
+    if not all(partition.is_current(history) for partition in partitions):
         audit.check()
     return [
-        partition for partition in partitions if not (history.is_current(partition) and partition.is_intact(history))
+        partition for partition in partitions if not (partition.is_current(history) and partition.is_intact(history))
     ]
 
 
@@ -66,7 +66,7 @@ def run_audit(audit: Audit, partitions: list[Partition]) -> Iterator[Outcome]:
             # A checkpoint that came late may be the baseline of some that were up to date until now.
             history = audit.history()
             outdated = {
-                (partition_key(partition), history.request_key(partition)): partition
+                (partition_key(partition), partition.request_key(history)): partition
                 for partition in audit.partitions()
                 if partition_key(partition) not in failed and any(x.state != "current" for x in history.of(partition))
             }

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import dagster as dg
 
 from circuit_plugin import Audit
+from circuit_plugin.audit.audit import Partition
 from circuit_plugin.audit.failures import reason_for
-from circuit_plugin.audit.finding import Finding
-from circuit_plugin.audit.history import History
-from circuit_plugin.audit.partition import Partition
-from circuit_plugin.audit.store import digest
-from circuit_plugin.audit.verdict import CHECKS, outcome
+from circuit_plugin.audit.findings.finding import Finding
+from circuit_plugin.audit.findings.history import History
+from circuit_plugin.audit.findings.verdict import CHECKS, outcome
+from circuit_plugin.audit.sources.store import digest
 
 from .names import QUIET, Names, partition_key
 

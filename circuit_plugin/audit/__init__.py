@@ -1,6 +1,6 @@
 """Audits: the same test on every checkpoint of a training run, redone only where something changed.
 
-`Audit` is an audit file. A `Partition` is one checkpoint and task, and its steps keep their results in a `Store`
-under digests of all that decides them. `drift` compares a partition with its baseline and records a `Finding`,
-and `History` is all findings. None of this needs Dagster, and torch is imported only when a model has to run.
+`sources` reads an audit file and finds its checkpoints. `findings` is what has been found on them, and how that is
+judged. `steps` does the work for one checkpoint and task. `audit.py` joins these for scripts and for Dagster.
+None of it needs Dagster, and torch is imported only when a model has to run.
 """

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from .banner import stamp_pages
-from .store import Entry, digest
+from .findings.banner import stamp_pages
+from .sources.store import Entry, digest
 
 if TYPE_CHECKING:
-    from .history import History
-    from .partition import Partition
+    from .audit import Partition
+    from .findings.history import History
 
 type Failure = dict[str, str]
 """Its `checkpoint`, `task` and `reason`."""
@@ -15,7 +15,7 @@ type Failure = dict[str, str]
 
 def record_failure(history: History, partition: Partition, reason: str) -> None:
     """Keep the reason for as long as another run would meet the same inputs, and put it on the partition's pages."""
-    _note(partition).replace({"request": history.request_key(partition), "reason": reason})
+    _note(partition).replace({"request": partition.request_key(history), "reason": reason})
     if not history.has_current_findings(partition):
         stamp_pages(partition, [], reason)
 
@@ -27,7 +27,7 @@ def reason_for(history: History, partition: Partition) -> str | None:
         return None
     if partition.checkpoint.problem:
         return partition.checkpoint.problem
-    if (last := _note(partition).facts()) and last["request"] == history.request_key(partition):
+    if (last := _note(partition).facts()) and last["request"] == partition.request_key(history):
         return last["reason"]
     return None if has_findings else "It is new, or something has changed since its last audit."
 

@@ -12,8 +12,8 @@ from ..graph.storage import has_signed_scores
 from ..report.pages import render
 from ..report.picture import HELPS, HURTS, INK, PLAIN, STYLE, Picture
 from .failures import Failure
-from .finding import Finding
-from .verdict import outcome
+from .findings.finding import Finding
+from .findings.verdict import outcome
 
 HEAT_EDGES, MOST_LABELS = 40, 24
 COMPARISONS = ("behaviour", "faithfulness", "circuit")

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from ..files import write_text
-from .banner import stamp_pages
 from .failures import Failure, not_audited
+from .findings.banner import stamp_pages
 
 if TYPE_CHECKING:
-    from .audit import Audit
-    from .partition import Partition
+    from .audit import Audit, Partition
 
 OVERVIEW = "index.html"
 

@@ -11,7 +11,7 @@ from .summary import out, print_json, print_result
 
 if TYPE_CHECKING:
     from ..audit.audit import Audit
-    from ..audit.finding import Finding
+    from ..audit.findings.finding import Finding
 
 FIGURES = {"faithfulness": "Faithfulness", "baseline_faithfulness": "Baseline's circuit", "overlap": "Overlap"}
 

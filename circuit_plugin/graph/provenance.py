@@ -41,7 +41,7 @@ class TaskRecord(TypedDict, total=False):
     """Short digests of the clean prompts, end to end."""
     columns: dict[str, str]
     templates: str
-    corruption: str
+    corruption: str | None
     seed: int
     size: int
     splits: list[SplitStep]

@@ -21,7 +21,7 @@ from .words import methods_paragraph, pairs_tested
 
 if TYPE_CHECKING:
     from ..features.circuits.circuit import FeatureCircuit
-    from .study import Study
+    from .measured import Measured
 
 EXTRA_COLUMNS = {
     "minimality": "Effect within the circuit",
@@ -42,7 +42,7 @@ def render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
 
 
-def circuit_page(measured: Study) -> str:
+def circuit_page(measured: Measured) -> str:
     study = measured.data
     result, edges, (graph, found) = study["result"], study["edges"], read_header("study", study)
     columns = {"effect": "Effect", "score": "Score"} if edges["effect"] != edges["score"] else {"score": "Score"}

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import InputError, choose
-from ..evaluation.verdict import Verdict, completeness, verdict
 from ..files import PathLike, as_path, write_text
 from ..graph import Circuit, Ranking
 from ..graph.loading import as_circuit
-from ..graph.storage import check_format, has_signed_scores, header, read_header, reading
+from ..graph.storage import check_format, has_signed_scores, header, reading
 from . import EXTRAS
+from .measured import Measured
 
 if TYPE_CHECKING:
     from ..evaluation.result import Result
@@ -30,46 +29,7 @@ MOST_EDGES, MOST_HEADS, QUERIES, KEYS = 6000, 400, 20, 200
 EXACT_EDGES, RESAMPLES = 50, 10
 
 
-@dataclass(frozen=True, repr=False)
-class Study:
-    data: dict[str, Any]
-    """docs/formats.md describes it."""
-
-    def __repr__(self) -> str:
-        return f"Study({self.verdict.headline!r})"
-
-    @property
-    def verdict(self) -> Verdict:
-        return verdict(self.data["result"], self.data["random"])
-
-    @property
-    def passed(self) -> bool:
-        """Whether the circuit carries the behaviour: by its interval, its controls, and the likeliest tokens."""
-        return self.verdict.passed
-
-    @property
-    def completeness(self) -> tuple[bool, str]:
-        """Whether the circuit is also all that carries it, and a sentence on that."""
-        return completeness(self.passed, self.data["knocked_out"], self.data.get("random_knocked_out", []))
-
-    @property
-    def drawn_sizes(self) -> int:
-        """How many of the curve's sizes, from the smallest, have their edges listed."""
-        return max([1, *(sizes.bit_length() for sizes in self.data["edges"]["sizes"])])
-
-    @property
-    def leading_size(self) -> int:
-        """The place of its own circuit among those sizes or, if it is too large, the last of them."""
-        own = [each["edges"] for each in self.data["curve"]].index(self.data["result"]["edges"])
-        return min(own, self.drawn_sizes - 1)
-
-    def leading_circuit(self) -> Circuit:
-        """The circuit of that size, with any effects as its scores."""
-        edges, bit, graph = self.data["edges"], self.leading_size, read_header("study", self.data)[0]
-        mine = np.flatnonzero([sizes >> bit & 1 for sizes in edges["sizes"]])
-        effects = None if edges["effect"] is None else np.array(edges["effect"])[mine]
-        return Circuit(graph, graph.indices(edges["name"])[mine], effects)
-
+class Study(Measured):
     def html(self) -> str:
         from .pages import circuit_page
 

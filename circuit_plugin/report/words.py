@@ -43,7 +43,7 @@ def methods_paragraph(found: Provenance, used: Provenance, size: str, noun: str)
     """`found` and `used` are the provenance of the circuit and of its evaluation."""
     text = f"We studied {_model(used)} on {_task(used)}. "
     if "method" in found:
-        given = {**found.get("options", {}), **{name: found[name] for name in ("steps", "seed") if name in found}}
+        given = found.get("options", {}) | {name: found.get(name) for name in ("steps", "seed") if name in found}
         given |= {"metric": found["metric"], "ablation": found["ablation"]}
         options = [f"{name} {x}" for name, x in given.items() if isinstance(x, int | float | str) and x is not False]
         text += f"We ranked {noun}s by {found['ranked_by']}, with {METHODS[found['method']]}, "

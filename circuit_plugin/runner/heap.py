@@ -1,7 +1,7 @@
-"""The process's memory while the engine works on a CPU.
+"""The memory of a process that is this project's own: a `circuits` command, or one that it started.
 
-Each batch frees hundreds of megabytes and then asks for them again. Fresh pages can make a step three times slower,
-so glibc is kept from returning them to the system.
+Each batch frees hundreds of megabytes and then asks for them again. Fresh pages are slow, so there glibc is kept from
+returning them to the system. In any other process, nothing here has an effect.
 """
 
 import ctypes
@@ -10,20 +10,24 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+OWN_PROCESS = "CIRCUITS_OWN_PROCESS"
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
 """Parameters of mallopt(3)."""
 LARGEST_BLOCK = 2**25
 """Left alone, glibc raises the mmap threshold as far as this, and the trim threshold to twice as much."""
 
-# oneDNN, and torch's layer over it, keep a kernel for each of the last 1,024 shapes. Batches keep bringing new ones,
-# which would come to 0.3 GB. Both read their limit at the first product.
-for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_limit, "256")
+
+def claim_process() -> None:
+    os.environ[OWN_PROCESS] = "1"
+    # oneDNN, and torch's layer over it, keep a kernel for each of the last 1,024 shapes. Batches keep bringing new
+    # ones. Both read their limit at the first product.
+    for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(limit, "256")
 
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    if platform.libc_ver()[0] != "glibc":
+    if OWN_PROCESS not in os.environ or platform.libc_ver()[0] != "glibc":
         yield
         return
     mallopt = ctypes.CDLL(None).mallopt

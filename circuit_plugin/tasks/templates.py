@@ -15,6 +15,7 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..errors import InputError, choose
+from ..graph.provenance import TaskRecord
 from .task import Pair, Task
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(\.other)?\}")
@@ -64,7 +65,7 @@ def load_templates(path: Path, size: int, corruption: str | None, seed: int) -> 
         raise InputError(f"Cannot read {path}: {error}") from error
     metric = spec.metric or ("logit_diff" if spec.wrong_answer else "log_prob" if spec.answer else "kl")
     digest = xxhash.xxh3_64_hexdigest(repr((spec, generator.words)).encode())
-    origin = {"corruption": generator.corruption, "seed": seed, "templates": digest}
+    origin: TaskRecord = {"corruption": generator.corruption, "seed": seed, "templates": digest}
     task = Task(path.stem, generator.pairs(size, seed, generator.words, None), metric, origin=origin)
 
     @cache

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import circuit_plugin as cp
-from circuit_plugin.audit.checkpoints import step_of
+from circuit_plugin.audit.sources.checkpoints import step_of
 
 import planted
 import servers

@@ -14,7 +14,7 @@ pytest.importorskip("dagster")
 import dagster as dg
 
 import circuit_plugin as cp
-from circuit_plugin.audit import folders
+from circuit_plugin.audit.sources import folders
 from pipelines.automation import ABANDONED_SECONDS
 from pipelines.definitions import audit_definitions
 from pipelines.instance import own_home

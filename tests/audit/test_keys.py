@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import circuit_plugin as cp
-from circuit_plugin.audit import hub as hub_client
-from circuit_plugin.audit import placement
-from circuit_plugin.audit.placement import Placement
+from circuit_plugin.audit.sources import hub as hub_client
+from circuit_plugin.audit.sources import placement
+from circuit_plugin.audit.sources.placement import Placement
 
 import planted
 import tiny

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from ..errors import InputError, choose
-from ..methods.catalogue import DEFAULT_METHOD
+from ...errors import InputError, choose
+from ...methods.catalogue import DEFAULT_METHOD
 
 type Several[T] = Annotated[list[T], BeforeValidator(lambda x: x if isinstance(x, list) else [x]), Field(min_length=1)]
 type Share = Annotated[float, Field(ge=0, le=1)]

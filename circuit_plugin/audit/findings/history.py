@@ -12,30 +12,29 @@ from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError, NewerFormatError, choose
-from ..evaluation.compare import jaccard
-from ..files import read_all
-from ..versions import ABLATION_STEPS, versions
+from ...errors import InputError, NewerFormatError, choose
+from ...evaluation.compare import jaccard
+from ...files import read_all
+from ...versions import ABLATION_STEPS, versions
+from ..sources.checkpoints import Checkpoint, covers, training_order
+from ..sources.store import digest
+from ..sources.weights import served_as
 from .baselines import LEADING, is_comparable, named_baseline, running_baseline, unmeasured_baseline
-from .checkpoints import Checkpoint, covers, training_order
 from .finding import Finding
-from .store import digest
 from .table import to_table, write_table
-from .webhook import is_unsent
-from .weights import served_as
 from .whereabouts import Whereabouts
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from .audit import Audit
-    from .partition import Partition
+    from ..sources.audit_file import AuditFile
+    from ..sources.subject import Subject
 
 FINDING_STEPS = ("prompts", "activations", "ranking", "circuit", "evaluation", "resampled", "drift", *ABLATION_STEPS)
 
 
-class History:
-    def __init__(self, audit: Audit) -> None:
+class History[A: AuditFile]:
+    def __init__(self, audit: A) -> None:
         self.audit, self.folder = audit, audit.store.folder / "findings"
         read = [self._parse(content) for content in read_all(self.folder, ".json")]
         self.has_damaged_files = any(finding is None for finding in read)
@@ -66,32 +65,18 @@ class History:
         """One row for each checkpoint, task and method."""
         return to_table(self.findings)
 
-    def of(self, partition: Partition) -> list[Finding]:
+    def of(self, partition: Subject) -> list[Finding]:
         """The findings on the files that a partition's checkpoint has now."""
         keys = [(partition.checkpoint.name, partition.task, method) for method in self.audit.methods]
         return [self._present[key] for key in keys if key in self._present]
 
-    def recorded(self, partition: Partition) -> list[Finding]:
+    def recorded(self, partition: Subject) -> list[Finding]:
         """Those of them that are current, without what depends on other checkpoints."""
         return [self.stored[finding.key] for finding in self.of(partition) if finding.state == "current"]
 
-    def has_current_findings(self, partition: Partition) -> bool:
+    def has_current_findings(self, partition: Subject) -> bool:
         states = [finding.state for finding in self.of(partition)]
         return states == ["current"] * len(self.audit.methods)
-
-    def is_current(self, partition: Partition) -> bool:
-        """Whether auditing it again would find and do nothing new. This reads no weights."""
-        unsent = any(is_unsent(self.audit, finding) for finding in self.of(partition))
-        return self.has_current_findings(partition) and not unsent and all(partition.features.outcomes().values())
-
-    def request_key(self, partition: Partition) -> str:
-        """Changes when a run of this partition could end differently."""
-        baselines = [self.baseline_for(finding) for finding in self.of(partition)]
-        prints = [self.fingerprint(partition.checkpoint, partition.task, method) for method in self.audit.methods]
-        # A partition may have been stopped for want of a baseline, and then has no finding to tell which.
-        wanted = None if self.has_current_findings(partition) else self._baselines_key
-        circuits = [each.origin.circuit for each in baselines if each]
-        return digest(prints, circuits, wanted, partition.features.request_keys())
 
     def settings_key(self, task: str, method: str) -> str:
         chosen = self.audit.methods[method]
@@ -166,7 +151,7 @@ class History:
         ]
 
     @cached_property
-    def _baselines_key(self) -> str:
+    def baselines_key(self) -> str:
         leading = [each for each in self.known if each.status in LEADING]
         return digest([(each.key, each.origin.fingerprint) for each in leading], self.has_damaged_files)
 
@@ -238,12 +223,17 @@ class History:
                     finding.state = "outdated"
 
 
-def refresh_table(audit: Audit) -> History:
+def current_history[A: AuditFile](audit: A) -> History[A]:
+    """All that has been found so far, against the checkpoints' folders as they stand now."""
+    return History(audit.afresh())
+
+
+def refresh_table[A: AuditFile](audit: A) -> History[A]:
     """Write history.parquet, and give the history that it holds. Of two writers, the later sees both's work."""
-    history = audit.history()
+    history = current_history(audit)
     while True:
         write_table(history.table(), audit.output / "history.parquet")
-        written, history = history, audit.history()
+        written, history = history, current_history(audit)
         if written.findings == history.findings:
             return history
 

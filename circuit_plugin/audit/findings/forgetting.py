@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import InputError
-from ..files import sizes, write_bytes, write_text
-from ..graph.storage import check_format, reading, stamp
+from ...errors import InputError
+from ...files import sizes, write_bytes, write_text
+from ...graph.storage import check_format, reading, stamp
 from .finding import Finding
 
 if TYPE_CHECKING:

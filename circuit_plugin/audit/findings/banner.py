@@ -7,12 +7,12 @@ import re
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from ..files import write_bytes
+from ...files import write_bytes
 
 if TYPE_CHECKING:
-    from .checkpoints import Checkpoint
+    from ..sources.checkpoints import Checkpoint
+    from ..sources.subject import Subject
     from .finding import Finding
-    from .partition import Partition
 
 _PLACE = re.compile(rb'<main>(<aside class="audit.*?</aside>)?', re.DOTALL)
 
@@ -28,13 +28,13 @@ def named_after(checkpoint: Checkpoint, data: Any) -> Any:
     return {key: named_after(checkpoint, value) for key, value in data.items()}
 
 
-def stamped(page: bytes, partition: Partition, findings: list[Finding], reason: str | None = None) -> bytes:
+def stamped(page: bytes, partition: Subject, findings: list[Finding], reason: str | None = None) -> bytes:
     """The page under a banner, in place of any earlier one. `reason` is why the partition could not be audited."""
     banner = _banner(partition, findings, reason).encode()
     return _PLACE.sub(lambda _: b"<main>" + banner, page, count=1)
 
 
-def stamp_pages(partition: Partition, findings: list[Finding], reason: str | None = None) -> None:
+def stamp_pages(partition: Subject, findings: list[Finding], reason: str | None = None) -> None:
     """Bring the banners of the partition's existing pages up to date."""
     shown = {method: [x for x in findings if x.method == method] for method in partition.audit.methods}
     for folder, its_findings in (shown | {"features": findings}).items():
@@ -43,7 +43,7 @@ def stamp_pages(partition: Partition, findings: list[Finding], reason: str | Non
             write_bytes(path, new)
 
 
-def _banner(partition: Partition, findings: list[Finding], reason: str | None) -> str:
+def _banner(partition: Subject, findings: list[Finding], reason: str | None) -> str:
     name, failing = partition.checkpoint.name, [finding for finding in findings if finding.failed]
     statuses = ", ".join(dict.fromkeys(finding.status for finding in failing or findings))
     notes = [finding.notes[check] for finding in findings for check in finding.failed + finding.warned]

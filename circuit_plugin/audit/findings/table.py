@@ -5,8 +5,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..files import atomic
-from ..graph.storage import stamp
+from ...files import atomic
+from ...graph.storage import stamp
 from .finding import Finding
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ...errors import InputError
 from .folders import ADAPTER_CONFIG, MODEL_FILES, TOKENIZER_FILES, is_among
 
 TIMEOUT = 20

@@ -10,18 +10,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError
-from ..files import has_content, write_bytes
-from ..versions import ABLATION_STEPS, versions
-from . import folders
-from .banner import named_after, stamp_pages
-from .store import Entry, Facts, digest
-from .weights import served_as
+from ...errors import InputError
+from ...files import has_content, write_bytes
+from ...versions import ABLATION_STEPS, versions
+from ..findings.banner import named_after, stamp_pages
+from ..findings.history import current_history
+from ..sources import folders
+from ..sources.store import Entry, Facts, digest
+from ..sources.weights import served_as
 
 if TYPE_CHECKING:
-    from ..features.debiasing.shift import Shift
-    from ..features.model import FeatureModel
-    from .partition import Partition
+    from ...features.debiasing.shift import Shift
+    from ...features.model import FeatureModel
+    from .circuits import CircuitSteps
 
 STORED_STEPS = {
     "feature_circuit": ("prompts", "feature-circuit", *ABLATION_STEPS),
@@ -41,7 +42,7 @@ def steps_of(settings: Any) -> list[str]:
 
 
 class FeatureSteps:
-    def __init__(self, partition: Partition) -> None:
+    def __init__(self, partition: CircuitSteps) -> None:
         self.partition, self.audit, self.settings = partition, partition.audit, partition.audit.settings
         self.folder = self.audit.output / partition.checkpoint.name
 
@@ -57,7 +58,7 @@ class FeatureSteps:
         folder = store.folder / "saes" / key
 
         def make(_: Path) -> Facts:
-            from ..features.bases.training import train_saes
+            from ...features.bases.training import train_saes
 
             given = options.model_dump(include=set(TRAINING_KEYS) - {"texts"})
             for left in list(folder.glob("*/*.safetensors")) if folder.exists() else ():  # by a run that was killed
@@ -73,8 +74,8 @@ class FeatureSteps:
         return facts["files"], {"folder": str(folder)}, reused
 
     def feature_circuit(self) -> Outcome:
-        from ..features.circuits.circuit import FeatureCircuit
-        from ..report.pages import write_feature_report
+        from ...features.circuits.circuit import FeatureCircuit
+        from ...report.pages import write_feature_report
 
         partition, options = self.partition, self.settings.feature_circuit
         assert options is not None
@@ -82,7 +83,7 @@ class FeatureSteps:
         pairs = [partition.prompts(part).facts["content"] for part in ("train", "test")]
 
         def make(path: Path) -> Facts:
-            from ..features.jobs import circuit_job
+            from ...features.jobs import circuit_job
 
             train, test = partition.pairs("train")[: options.pairs], partition.pairs("test")
             given = options.model_dump(exclude={"pairs"})
@@ -97,14 +98,14 @@ class FeatureSteps:
         circuit = FeatureCircuit.load(entry.path)
         circuit = replace(circuit, provenance=named_after(partition.checkpoint, circuit.provenance))
         write_feature_report(circuit, named_after(partition.checkpoint, facts), partition.folder / "features")
-        stamp_pages(partition, self.audit.history().recorded(partition))
+        stamp_pages(partition, current_history(self.audit).recorded(partition))
         return self._done(
             "feature_circuit", stamp, (entry.key, facts, reused), partition.folder / "features/circuit.json"
         )
 
     def shift_review(self) -> Outcome:
         """The probe and its features' evidence. The file for decisions is made from them if it is not there."""
-        from ..report.pages import write_review_page
+        from ...report.pages import write_review_page
 
         options = self.settings.shift
         assert options is not None
@@ -126,7 +127,7 @@ class FeatureSteps:
 
     def shift(self) -> Outcome:
         """Waits, with no result, until the review has a decision."""
-        from ..features.debiasing.review import read_review
+        from ...features.debiasing.review import read_review
 
         options = self.settings.shift
         assert options is not None
@@ -140,7 +141,7 @@ class FeatureSteps:
         removed = sorted(name for name, word in decisions.items() if word == "remove")
 
         def make(path: Path) -> Facts:
-            from ..features.debiasing.shift import Selection
+            from ...features.debiasing.shift import Selection
 
             job, (test, balanced) = self._shift(ranked), (self._labelled(name) for name in ("test", "balanced"))
             chosen = Selection(tuple(removed), "by review", frozenset(decisions))
@@ -159,7 +160,7 @@ class FeatureSteps:
         assert options is not None
 
         def make(path: Path) -> Facts:
-            from ..features.jobs import behaviours_job
+            from ...features.jobs import behaviours_job
 
             texts, given = self._path(options.texts), options.model_dump(exclude={"texts"})
             found = behaviours_job(self._attached(texts), texts, path, **given, seed=self.settings.seed)
@@ -243,7 +244,7 @@ class FeatureSteps:
 
     def _attached(self, prompts: Any) -> FeatureModel:
         """Attaching checks anew, on each checkpoint, that the SAEs still fit."""
-        from ..features.model import attach_saes
+        from ...features.model import attach_saes
 
         options = self.settings.saes
         if options.source is None:
@@ -253,15 +254,15 @@ class FeatureSteps:
         return attach_saes(self._model(), source, prompts, layers=options.layers, ids=options.ids, check=options.check)
 
     def _labelled(self, key: str) -> Any:
-        from ..features.texts import load_labelled
+        from ...features.texts import load_labelled
 
         options: Any = self.settings.shift
         return getattr(options, key) and load_labelled(self._path(getattr(options, key)), options.columns)
 
     def _shift(self, ranked: Facts | None = None) -> Shift:
-        from ..features.circuits.circuit import FeatureRanking
-        from ..features.debiasing.probe import Probe
-        from ..features.debiasing.shift import Shift
+        from ...features.circuits.circuit import FeatureRanking
+        from ...features.debiasing.probe import Probe
+        from ...features.debiasing.shift import Shift
 
         options: Any = self.settings.shift
         train, probe = self._labelled("train"), ranked and Probe.from_dict(ranked["probe"])
@@ -281,7 +282,7 @@ class FeatureSteps:
 
 
 def _has_decisions(review: Path) -> bool:
-    from ..features.debiasing.review import read_review
+    from ...features.debiasing.review import read_review
 
     try:
         return review.exists() and bool(read_review(review, None))

@@ -1,4 +1,4 @@
-"""The steps for one checkpoint and task: prompts → activations → ranking → circuit → evaluation → drift.
+"""The steps for one checkpoint and task: prompts → activations → ranking → circuit → evaluation.
 
 Each step first sees to those before it, and does its own work only if the store lacks the result. It then
 copies the result to a folder named after the checkpoint, the task and the method, where people look for it.
@@ -7,33 +7,26 @@ copies the result to a folder named after the checkpoint, the task and the metho
 import base64
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import choose
-from ..files import has_content, write_bytes, write_text
-from ..graph import Circuit, Ranking
-from ..graph.loading import load_edges
-from ..methods.catalogue import TRAINED
-from ..tasks.storage import load_prompts
-from ..versions import ABLATION_STEPS, versions
-from .banner import named_after, stamped
+from ...errors import choose
+from ...files import has_content, write_bytes, write_text
+from ...graph import Circuit, Ranking
+from ...graph.loading import load_edges
+from ...methods.catalogue import METHODS
+from ...versions import ABLATION_STEPS, versions
+from ..findings.banner import named_after, stamped
+from ..findings.history import History, current_history
+from ..sources.store import Entry, Facts, digest
 from .caches import Cache
-from .drift import drift
-from .features import FeatureSteps
-from .prompts import PARTS, Split
-from .store import Entry, Facts, digest
-from .weights import Weights
+from .prompts import PARTS, Made, PromptSteps
 
 if TYPE_CHECKING:
-    from ..evaluation.result import Result
-    from ..tasks.task import Task
-    from .audit import Audit, Method
-    from .checkpoints import Checkpoint
-    from .finding import Finding
-    from .history import History
+    from ...evaluation.result import Result
+    from ...tasks.task import Task
+    from ..sources.audit_file import Method
 
 FILES = {
     "ranking": "ranking.parquet",
@@ -46,40 +39,11 @@ FILES = {
 TOP_EDGES = 10
 
 
-@dataclass(frozen=True)
-class Made:
-    """A step's result."""
-
-    entry: Entry
-    facts: Facts
-    reused: bool
-
-
-class Partition:
-    def __init__(self, audit: Audit, checkpoint: Checkpoint, task: str) -> None:
-        self.audit, self.checkpoint, self.task = audit, checkpoint, task
-        self.folder = audit.output / checkpoint.name / task
-        self._made: dict[str, Made] = {}
-        self._results: dict[str, Result] = {}
-        """What this process has measured, by the circuit's key, so that a report need not do so again."""
-
-    def __repr__(self) -> str:
-        return f"Partition({self.checkpoint.name!r}, {self.task!r})"
-
+class CircuitSteps(PromptSteps):
     @cached_property
-    def weights(self) -> Weights:
-        return Weights(self.audit, self.checkpoint)
-
-    @property
-    def features(self) -> FeatureSteps:
-        return FeatureSteps(self)
-
-    def prompts(self, part: str) -> Made:
-        """`part` is "train" or "test"."""
-        return self._make(self._prompts_entry(choose("part", part, PARTS)), lambda path: self._split.write(part, path))
-
-    def pairs(self, part: str) -> Task:
-        return load_prompts(self.prompts(part).entry.path)
+    def _results(self) -> dict[str, Result]:
+        """What this process has measured, by the circuit's key, so that a report need not do so again."""
+        return {}
 
     def cache(self, part: str) -> Cache:
         return Cache(self, part)
@@ -102,7 +66,7 @@ class Partition:
 
     def ranking(self, method: str) -> Made:
         def make(path: Path) -> Facts:
-            from ..methods.discover import discover
+            from ...methods.discover import discover
 
             ranking = self._search(discover, method)
             ranking.save(path)
@@ -123,13 +87,9 @@ class Partition:
     def evaluation(self, method: str) -> Made:
         return self._publish("evaluation", method, self.measure(self.circuit(method).entry, method))
 
-    def drift(self) -> list[Finding]:
-        """Compare each method's circuit with the baseline's, add that to the history, and raise any alert."""
-        return drift(self)
-
     def report(self, method: str) -> Made:
         """The page, and the study that it is made from."""
-        from ..report.study import Study, study
+        from ...report.study import Study, study
 
         ranking, circuit = self.ranking(method), self.circuit(method)
 
@@ -141,7 +101,7 @@ class Partition:
             return {"sizes": len(data["curve"])}
 
         def render(path: Path) -> Facts:
-            from ..report.figures import draw
+            from ...report.figures import draw
 
             found = Study(named_after(self.checkpoint, Study.load(measured.entry.path).data))
             write_text(path, found.html())
@@ -149,7 +109,7 @@ class Partition:
 
         measured = self._publish("study", method, self._make(self.entry("study", method), measure))
         page = self._make(self.entry("report", method), render)
-        content = self._shown("report", method, page.entry, self.audit.history())
+        content = self._shown("report", method, page.entry, current_history(self.audit))
         if not has_content(self.folder / method / FILES["report"], content):
             write_bytes(self.folder / method / FILES["report"], content)
         return page
@@ -158,7 +118,7 @@ class Partition:
         """Evaluate a stored circuit, this checkpoint's or another's, on the test pairs."""
 
         def make(path: Path) -> Facts:
-            from ..evaluation.evaluate import evaluate
+            from ...evaluation.evaluate import evaluate
 
             result = self._run(
                 partial(evaluate, **self._evaluation_settings(method)), "test", method, Circuit.load(circuit.path)
@@ -180,8 +140,8 @@ class Partition:
         """The least overlap, and weighted overlap, of this circuit with those from resampled prompts."""
 
         def make(_: Path) -> Facts:
-            from ..evaluation.compare import compare
-            from ..methods.resample import resample
+            from ...evaluation.compare import compare
+            from ...methods.resample import resample
 
             circuit, size = Circuit.load(self.circuit(method).entry.path), self._methods[method].edges
             others = self._search(partial(resample, repeats=self.audit.settings.checks.resamples), method)
@@ -229,29 +189,10 @@ class Partition:
     def _methods(self) -> dict[str, Method]:
         return self.audit.methods
 
-    @cached_property
-    def _split(self) -> Split:
-        return Split(self.audit.tasks[self.task], self.weights)
-
-    def _prompts_entry(self, part: str) -> Entry:
-        key = digest(
-            self.audit.task_keys[self.task],
-            part,
-            self.weights.reading_key,
-            self.weights.placement.dtype,  # for the size of the cache
-            versions("prompts"),
-        )
-        return self.audit.store.entry("prompts", key)
-
     def _evaluation_entry(self, circuit: str) -> Entry:
         pairs = self.prompts("test").facts["content"]
         key = digest(self.weights.key, pairs, circuit, versions("evaluation", *ABLATION_STEPS))
         return self.audit.store.entry("evaluation", key)
-
-    def _make(self, entry: Entry, make: Callable[[Path], Facts]) -> Made:
-        if entry.key not in self._made:
-            self._made[entry.key] = Made(entry, *entry.ensure(make))
-        return self._made[entry.key]
 
     def _shown(self, step: str, method: str, entry: Entry, history: History) -> bytes:
         """A result as it lies in this partition's folder. A report there also says what the audit found."""
@@ -273,7 +214,7 @@ class Partition:
         """A method's own metric or ablation can need other tokens than the task's. And a cache is rounded as its own
         batches were, so masks that were trained on it would differ from a script's."""
         chosen = self._methods[method]
-        own = {"metric", "ablation"} & set(chosen.options) or (part == "train" and chosen.name in TRAINED)
+        own = {"metric", "ablation"} & set(chosen.options) or (part == "train" and METHODS[chosen.name].trains)
         return bool(self.caches()) and not own and not self.audit.settings.remote
 
     def _evaluation_settings(self, method: str) -> dict[str, Any]:

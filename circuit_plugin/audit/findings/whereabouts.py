@@ -10,18 +10,18 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ..errors import InputError
-from . import folders
-from .checkpoints import Checkpoint, covers
-from .weights import Weights
+from ...errors import InputError
+from ..sources import folders
+from ..sources.checkpoints import Checkpoint, covers
+from ..sources.weights import Weights
 
 if TYPE_CHECKING:
-    from .audit import Audit
+    from ..sources.audit_file import AuditFile
     from .finding import Finding
 
 
 class Whereabouts:
-    def __init__(self, audit: Audit, findings: Iterable[Finding]) -> None:
+    def __init__(self, audit: AuditFile, findings: Iterable[Finding]) -> None:
         self.audit = audit
         self._audited = {checkpoint.label: checkpoint for checkpoint in audit.checkpoints.values()}
         self._contents: dict[str, set[str]] = defaultdict(set)

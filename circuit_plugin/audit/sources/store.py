@@ -14,8 +14,8 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
-from ..files import is_local, make_folder, write_text
-from ..graph.storage import check_format, stamp
+from ...files import is_local, make_folder, write_text
+from ...graph.storage import check_format, stamp
 
 type Facts = dict[str, Any]
 """What is worth knowing of a result without opening it."""

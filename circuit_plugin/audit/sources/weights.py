@@ -4,15 +4,15 @@ import gc
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError
-from ..runner.ndif.server import Server
+from ...errors import InputError
+from ...runner.ndif.server import Server
 from .folders import MODEL_FILES, is_among
 from .placement import Placement, resolve
 from .store import digest
 
 if TYPE_CHECKING:
-    from ..plugin.model import Model
-    from .audit import Audit
+    from ...plugin.model import Model
+    from .audit_file import AuditFile
     from .checkpoints import Checkpoint
 
 _held: dict[str, Model] = {}
@@ -30,7 +30,7 @@ def served_as(checkpoint: Checkpoint) -> tuple[str | None, ...]:
 
 
 class Weights:
-    def __init__(self, audit: Audit, checkpoint: Checkpoint) -> None:
+    def __init__(self, audit: AuditFile, checkpoint: Checkpoint) -> None:
         if checkpoint.problem:
             raise InputError(checkpoint.problem)
         self.audit, self.checkpoint, self.settings = audit, checkpoint, audit.settings
@@ -73,7 +73,7 @@ class Weights:
         return sorted(value for name, value in self.files.items() if name.endswith(".safetensors") and "/" not in name)
 
     def tokenizer(self) -> Any:
-        from ..models.loading import load_tokenizer
+        from ...models.loading import load_tokenizer
 
         where = self.audit.tokenizer or self.checkpoint
         tokenizer = load_tokenizer(where.source, where.commit)
@@ -81,12 +81,12 @@ class Weights:
         return tokenizer
 
     def config(self) -> Any:
-        from ..models.loading import load_config
+        from ...models.loading import load_config
 
         return load_config(self.checkpoint.source, self.checkpoint.commit)
 
     def model(self) -> Model:
-        from ..plugin.loading import load
+        from ...plugin.loading import load
 
         checkpoint, settings = self.checkpoint, self.settings
         key = digest(checkpoint.source, checkpoint.signature, self.key, self.reading_key)

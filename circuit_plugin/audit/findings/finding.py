@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from ..graph.storage import check_format, stamp
-from .placement import Placement
-from .store import digest
+from ...graph.storage import check_format, stamp
+from ..sources.placement import Placement
+from ..sources.store import digest
 
 
 class Origin(BaseModel):

@@ -4,20 +4,20 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError
-from .settings import secret
-from .store import Entry, Facts, digest
+from ...errors import InputError
+from ..sources.settings import secret
+from ..sources.store import Entry, Facts, digest
+from ..sources.subject import Subject
 
 if TYPE_CHECKING:
-    from .audit import Audit
+    from ..sources.audit_file import AuditFile
     from .finding import Finding
     from .history import History
-    from .partition import Partition
 
 TIMEOUT = 15
 
 
-def is_unsent(audit: Audit, finding: Finding) -> bool:
+def is_unsent(audit: AuditFile, finding: Finding) -> bool:
     return bool(audit.settings.checks.webhook and finding.failed) and _check_receipt(audit, finding).facts() is None
 
 
@@ -25,7 +25,7 @@ def alert_failed_checks(history: History) -> None:
     """An alert waits for the checkpoints before its own, since one of them may turn out to be its baseline."""
     audit = history.audit
     for task in audit.task_names if audit.settings.checks.webhook else ():
-        for partition in (audit.partition(name, task) for name in audit.checkpoints):
+        for partition in (Subject(audit, checkpoint, task) for checkpoint in audit.checkpoints.values()):
             findings = history.of(partition)
             for finding in findings:
                 if finding.state == "current" and is_unsent(audit, finding):
@@ -37,14 +37,14 @@ def alert_failed_checks(history: History) -> None:
                 break
 
 
-def alert_not_audited(partition: Partition, reason: str) -> None:
+def alert_not_audited(partition: Subject, reason: str) -> None:
     if partition.audit.settings.checks.webhook:
         names = {"checkpoint": partition.checkpoint.name, "task": partition.task, "status": "not audited"}
         text = "{checkpoint}, {task}: not audited. ".format(**names) + reason
         _send(partition.audit, _failure_receipt(partition), {**names, "text": text})
 
 
-def _send(audit: Audit, receipt: Entry, body: dict[str, Any]) -> None:
+def _send(audit: AuditFile, receipt: Entry, body: dict[str, Any]) -> None:
     """An alert that is not accepted stops nothing, and is sent again by the next audit."""
     import requests
 
@@ -63,10 +63,10 @@ def _send(audit: Audit, receipt: Entry, body: dict[str, Any]) -> None:
         logging.getLogger(__name__).warning("The webhook did not get the alert on %s (%s).", body["checkpoint"], cause)
 
 
-def _check_receipt(audit: Audit, finding: Finding) -> Entry:
+def _check_receipt(audit: AuditFile, finding: Finding) -> Entry:
     return audit.store.note("alerts", digest(finding.origin.contents, finding.task, finding.method, finding.failed))
 
 
-def _failure_receipt(partition: Partition) -> Entry:
+def _failure_receipt(partition: Subject) -> Entry:
     checkpoint = partition.checkpoint
     return partition.audit.store.note("alerts", digest(checkpoint.label, checkpoint.signature, partition.task))

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from ..sources.checkpoints import numerically
 from .baselines import outgrows
-from .checkpoints import numerically
 
 if TYPE_CHECKING:
+    from ..sources.settings import Checks
     from .finding import Finding
-    from .settings import Checks
 
 type Outcome = Literal["passed", "warned", "failed", "not judged"]
 

@@ -3,18 +3,19 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ..errors import UnfitCacheError
-from ..files import sizes
-from ..versions import versions
+from ...errors import UnfitCacheError
+from ...files import sizes
+from ...versions import versions
+from ..findings.history import current_history
+from ..sources.store import Entry, Facts, digest
 from .prompts import PARTS
-from .store import Entry, Facts, digest
 
 if TYPE_CHECKING:
-    from ..runner.cache import Activations
-    from .audit import Audit
-    from .partition import Partition
+    from ...runner.cache import Activations
+    from ..sources.audit_file import AuditFile
+    from .prompts import PromptSteps
 
 KIND = "activations"
 
@@ -22,7 +23,7 @@ KIND = "activations"
 class Cache:
     """The activations of a partition's "train" or "test" prompts. They depend on tokens, not on answers or metric."""
 
-    def __init__(self, partition: Partition, part: str) -> None:
+    def __init__(self, partition: PromptSteps, part: str) -> None:
         self.partition, self.part = partition, part
         tokens = partition.prompts(part).facts["tokens"]
         self.key = digest(KIND, partition.weights.key, tokens, versions(KIND))
@@ -45,7 +46,7 @@ class Cache:
         return self.entry.ensure(self._record)
 
     def open(self) -> Activations:
-        from ..runner.cache import Activations
+        from ...runner.cache import Activations
 
         self.ensure()
         return Activations(self.folder)
@@ -60,7 +61,7 @@ class Cache:
 
     def _make_room(self) -> None:
         """Delete the oldest caches, until this partition's will fit under the limit."""
-        audit, mine = self.partition.audit, {self.partition.cache(part).key for part in PARTS}
+        audit, mine = self.partition.audit, {Cache(self.partition, part).key for part in PARTS}
         room = audit.settings.cache_gigabytes * 1e9 - sum(self.partition.prompts(x).facts["cache_bytes"] for x in PARTS)
         held = [(folder, _entry(audit, folder).facts()) for folder in _folders(audit) if folder.name not in mine]
         for _, folder, facts in sorted(
@@ -70,23 +71,25 @@ class Cache:
                 _delete(audit, folder)
 
     def _record(self, _: Path) -> Facts:
-        from ..runner.recording import record_activations
+        from ...runner.recording import record_activations
 
         weights = self.partition.weights
         given = [method.options for method in self.partition.audit.methods.values()]
-        limits = {name: min((x[name] for x in given if name in x), default=None) for name in ("batch_size", "memory")}
+        limits: Any = {
+            name: min((x[name] for x in given if name in x), default=None) for name in ("batch_size", "memory")
+        }
         cache = record_activations(weights.model(), self.partition.pairs(self.part), self.folder, **limits)
         weights.checkpoint.refuse_if_changed()
         shards = {name: shard["bytes"] for name, shard in cache.shards.items()}
         return {"prompts": len(cache), "shards": shards, "time": time.time()}
 
 
-def prune(audit: Audit, keep: int = 0, dry_run: bool = False) -> int:
+def prune(audit: AuditFile, keep: int = 0, dry_run: bool = False) -> int:
     """Delete the caches of all but the last `keep` checkpoints, and give the bytes that this frees.
 
     A checkpoint that cannot be found just now may well come back, so it keeps its caches, and takes no other's place.
     """
-    history = audit.history()
+    history = current_history(audit)
     findings = [finding for finding in history.known if finding.state != "gone"]
     audited = list(dict.fromkeys(finding.origin.label for finding in findings))[::-1]
     found = {checkpoint.label for checkpoint in history.audit.checkpoints.values() if not checkpoint.problem}
@@ -96,16 +99,16 @@ def prune(audit: Audit, keep: int = 0, dry_run: bool = False) -> int:
     return sum(sum(sizes(folder).values()) if dry_run else _delete(audit, folder) for folder in doomed)
 
 
-def _entry(audit: Audit, folder: Path) -> Entry:
+def _entry(audit: AuditFile, folder: Path) -> Entry:
     return Entry(audit.store, folder.name, folder / "index.json")
 
 
-def _folders(audit: Audit) -> list[Path]:
+def _folders(audit: AuditFile) -> list[Path]:
     root = audit.store.folder / KIND
     return [folder for folder in root.iterdir() if folder.is_dir()] if root.exists() else []
 
 
-def _delete(audit: Audit, folder: Path) -> int:
+def _delete(audit: AuditFile, folder: Path) -> int:
     with audit.store.lock(folder.name):
         files = sizes(folder)
         _entry(audit, folder).discard()  # First, so that a cache that is half deleted is absent, not damaged.

@@ -5,30 +5,30 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from ..errors import InputError
-from ..evaluation.compare import compare
-from ..files import write_bytes
-from ..graph import Circuit, Ranking
-from ..versions import versions
-from .banner import stamp_pages
-from .baselines import has_taken_over, is_comparable
-from .checkpoints import step_of
-from .finding import Finding, Origin
-from .history import FINDING_STEPS, refresh_table
+from ...errors import InputError, choose
+from ...evaluation.compare import compare
+from ...files import write_bytes
+from ...graph import Circuit, Ranking
+from ...versions import versions
+from ..findings.banner import stamp_pages
+from ..findings.baselines import has_taken_over, is_comparable
+from ..findings.finding import Finding, Origin
+from ..findings.history import FINDING_STEPS, current_history, refresh_table
+from ..findings.verdict import LEARNED_EFFECT, exempt_status, judge, needs_resampling, outcome, retained
+from ..findings.webhook import alert_failed_checks
+from ..sources.checkpoints import step_of
+from ..sources.store import digest
+from .circuits import CircuitSteps
 from .prompts import PARTS
-from .store import digest
-from .verdict import LEARNED_EFFECT, exempt_status, judge, needs_resampling, outcome, retained
-from .webhook import alert_failed_checks
 
 if TYPE_CHECKING:
-    from .history import History
-    from .partition import Partition
-    from .store import Entry, Facts
+    from ..findings.history import History
+    from ..sources.store import Entry, Facts
 
 
-def drift(partition: Partition) -> list[Finding]:
+def drift(partition: CircuitSteps) -> list[Finding]:
     audit = partition.audit
-    history = audit.history()
+    history = current_history(audit)
     history.refuse_unknown_baseline()
     findings = [_own_figures(partition, method, history) for method in audit.methods]
     for finding in findings:
@@ -44,11 +44,11 @@ def drift(partition: Partition) -> list[Finding]:
     return history.of(partition) or findings
 
 
-def _with_baseline_audited(partition: Partition, finding: Finding, history: History) -> History:
+def _with_baseline_audited(partition: CircuitSteps, finding: Finding, history: History) -> History:
     """Runs come in any order, so a baseline that is still there may have to be audited first."""
     audit, tried = partition.audit, {partition.checkpoint.label}
     present = {
-        checkpoint.label: audit.partition(name, partition.task) for name, checkpoint in audit.checkpoints.items()
+        checkpoint.label: CircuitSteps(audit, checkpoint, partition.task) for checkpoint in audit.checkpoints.values()
     }
     while True:
         baseline = history.baseline_for(finding)
@@ -58,11 +58,11 @@ def _with_baseline_audited(partition: Partition, finding: Finding, history: Hist
             return history
         tried.add(due[0])
         with suppress(InputError):  # Its own partition gives the reason.
-            present[due[0]].drift()
-        history = audit.history()
+            drift(present[due[0]])
+        history = current_history(audit)
 
 
-def _judge(partition: Partition, finding: Finding, history: History) -> None:
+def _judge(partition: CircuitSteps, finding: Finding, history: History) -> None:
     baseline, limits = history.baseline_for(finding), partition.audit.settings.checks
     _refuse_without_baseline(finding, baseline, history)
     if baseline is not None:
@@ -110,7 +110,7 @@ def _unmeasurable(baseline: Finding, why: str) -> InputError:
     )
 
 
-def _own_figures(partition: Partition, method: str, history: History) -> Finding:
+def _own_figures(partition: CircuitSteps, method: str, history: History) -> Finding:
     checkpoint, circuit, facts = partition.checkpoint, partition.circuit(method), partition.evaluation(method).facts
     edges = Circuit.load(circuit.entry.path)
     origin = Origin(
@@ -151,7 +151,7 @@ def _own_figures(partition: Partition, method: str, history: History) -> Finding
     return finding
 
 
-def _compare(partition: Partition, finding: Finding, baseline: Finding) -> None:
+def _compare(partition: CircuitSteps, finding: Finding, baseline: Finding) -> None:
     for what, name in [("tokenizer", "test"), ("architecture", "model")]:
         if getattr(finding.origin, name) != getattr(baseline.origin, name):
             raise InputError(
@@ -171,7 +171,7 @@ def _compare(partition: Partition, finding: Finding, baseline: Finding) -> None:
         finding.rank_correlation = found.rank_correlation
 
 
-def _stored(partition: Partition, baseline: Finding) -> tuple[Entry, Entry]:
+def _stored(partition: CircuitSteps, baseline: Finding) -> tuple[Entry, Entry]:
     """The baseline's ranking and circuit, which outlive its weights."""
     store, origin = partition.audit.store, baseline.origin
     entries = store.entry("ranking", origin.ranking, ".parquet"), store.entry("circuit", origin.circuit)
@@ -179,11 +179,18 @@ def _stored(partition: Partition, baseline: Finding) -> tuple[Entry, Entry]:
         return entries
     if baseline.is_absent:
         raise _unmeasurable(baseline, "Its stored results are damaged")
-    again = partition.audit.partition(baseline.checkpoint, baseline.task)
+    again = _steps_of(partition, baseline)
     return again.ranking(baseline.method).entry, again.circuit(baseline.method).entry
 
 
-def _resampled(partition: Partition, baseline: Finding) -> Facts:
+def _resampled(partition: CircuitSteps, baseline: Finding) -> Facts:
     """How far resampling moves the baseline's circuit or, if its weights are gone by now, this one's."""
-    source = partition if baseline.is_absent else partition.audit.partition(baseline.checkpoint, baseline.task)
+    source = partition if baseline.is_absent else _steps_of(partition, baseline)
     return partition.resampled_entry(baseline.origin.circuit).facts() or source.resampled(baseline.method)
+
+
+def _steps_of(partition: CircuitSteps, baseline: Finding) -> CircuitSteps:
+    checkpoints = partition.audit.checkpoints
+    return CircuitSteps(
+        partition.audit, checkpoints[choose("checkpoint", baseline.checkpoint, checkpoints)], baseline.task
+    )
