@@ -11,8 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import circuit_plugin as cp
-from circuit_plugin.engine import attribute
-from circuit_plugin.engine.record import record
+from circuit_plugin.engine.record import Recording
 from circuit_plugin.versions import VERSIONS
 
 import planted
@@ -43,10 +42,17 @@ def test_results_equal_the_script(project, activations):
 def test_discovery_and_evaluation_read_the_cache_instead_of_running_the_prompts(project, monkeypatch, ablation):
     expected = script("eap", 2, ablation=ablation)
     project.write(checkpoints=ONE, tasks=f'[{{source = "pairs.csv", ablation = "{ablation}"}}]', edges=6)
-    for name in ("worker.record", "ablation.sum_by_position"):
-        monkeypatch.setattr(f"circuit_plugin.engine.{name}", None)
-    # Attribution still runs the clean prompts, for which it gives the prefixes.
-    monkeypatch.setattr(attribute, "record", lambda net, batch, prefixes, **more: record(net, batch, prefixes, **more))
+    record = Recording.record
+
+    def only_for_attribution(walk, embedded=None):
+        assert walk.prefixes is not None and embedded is not None  # It still runs the clean prompts.
+        return record(walk, embedded)
+
+    monkeypatch.setattr("circuit_plugin.runner.worker.record", None)
+    monkeypatch.setattr("circuit_plugin.runner.means.sum_by_position", None)
+    monkeypatch.setattr(
+        "circuit_plugin.engine.attribute.Recording", type("Only", (Recording,), {"record": only_for_attribution})
+    )
     assert project.run()["step-2"]["metric"] == pytest.approx(expected.metric, abs=1e-4)
 
 

@@ -22,7 +22,7 @@ import xxhash
 import circuit_plugin as cp
 from circuit_plugin.features.jobs import circuit_job
 from circuit_plugin.methods.catalogue import METHODS
-from circuit_plugin.plugin import resume
+from circuit_plugin.runner import resume
 from circuit_plugin.tasks.task import ABLATIONS
 from circuit_plugin.versions import VERSIONS
 

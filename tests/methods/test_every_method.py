@@ -11,7 +11,7 @@ from circuit_plugin import InputError
 from circuit_plugin.engine.batch import Batch
 from circuit_plugin.methods import edge_pruning, training
 from circuit_plugin.methods.catalogue import METHODS, aimed_at
-from circuit_plugin.plugin import resume
+from circuit_plugin.runner import resume
 from circuit_plugin.tasks.metrics import Metric
 
 import planted

@@ -11,7 +11,7 @@ from nnsight.schema.response import ResponseModel
 from websockets.sync.server import serve
 
 import circuit_plugin as cp
-from circuit_plugin.remote import client
+from circuit_plugin.runner.ndif import client
 
 import servers
 from processes import free_port

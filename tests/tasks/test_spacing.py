@@ -5,7 +5,7 @@ import unicodedata
 import pytest
 
 import circuit_plugin as cp
-from circuit_plugin.plugin import spelling
+from circuit_plugin.runner import spelling
 from circuit_plugin.runner.experiment import Experiment
 from circuit_plugin.tasks.encoding import encode_usable
 from circuit_plugin.tasks.loading import builtin_tasks
@@ -66,10 +66,11 @@ def after(ending, typed="{}", count=8, **options):
 @pytest.fixture
 def asked(monkeypatch):
     """The number of prompts in each question that is put to a model."""
-    sizes, score = [], spelling._score
-    monkeypatch.setattr(spelling, "_LOG_PROBS", {})
+    sizes, score = [], spelling.log_probs
+    monkeypatch.setattr("circuit_plugin.runner.experiment._LOG_PROBS", {})
     monkeypatch.setattr(
-        spelling, "_score", lambda worker, state: sizes.append(len(worker.examples)) or score(worker, state)
+        "circuit_plugin.runner.experiment.log_probs",
+        lambda worker, state: sizes.append(len(worker.examples)) or score(worker, state),
     )
     return sizes
 
@@ -124,7 +125,9 @@ def test_a_random_model_prefers_fewer_tokens_but_stops_nothing(family, asked):
     model, prefers_other = tiny.model(family), 0
     for name in tiny.NAMES:
         with Experiment(model, cp.load_task([{"clean": "When (", "answer": name}], ablation="zero")) as experiment:
-            spelling.refuse_unlikely_spelling(experiment)
-            scored, other = spelling._log_probs(experiment, experiment.encoded.doubts[0])
+            ((doubt,),) = experiment.encoded.doubts
+            spelling.refuse_unlikely_spelling("names", [[doubt]], model.tokenizer, experiment._log_probs)
+            examples = [spelling._example(doubt, ids) for ids in (doubt.scored_ids, doubt.other_ids)]
+            scored, other = experiment._log_probs(examples)
             prefers_other += other - scored > 5
     assert len(asked) == len(tiny.NAMES) and prefers_other > 5
