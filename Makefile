@@ -5,6 +5,11 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode
 BIN := .venv/bin
 PYTEST := pytest --numprocesses 2 --dist loadfile
 
+# The hub's client crashes on a time-out of many days, which some mirrors ask for. One day serves as well.
+ifdef HF_HUB_ETAG_TIMEOUT
+export HF_HUB_ETAG_TIMEOUT := $(shell echo $$(( $(HF_HUB_ETAG_TIMEOUT) > 86400 ? 86400 : $(HF_HUB_ETAG_TIMEOUT) )))
+endif
+
 .PHONY: install demo test test-newest test-integration lint bench
 
 install: .venv/installed

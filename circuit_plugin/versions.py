@@ -5,7 +5,7 @@ after it, and unfinished runs start over. tests/audit/test_versions.py fails if 
 """
 
 VERSIONS = {
-    "prompts": 1,
+    "prompts": 2,
     "activations": 1,
     "ranking": 1,
     "circuit": 1,

@@ -40,7 +40,7 @@ def circuits(tmp_path, monkeypatch, capsys, saved):
     for seed, step in enumerate([2, 10]):
         shutil.copytree(saved / f"seed-{seed}", f"training/step-{step}")
     planted.write_pairs(tmp_path / "pairs.csv")
-    planted.write_pairs(tmp_path / "uneven.csv", more=[[" Mary [bold]", " Tom", " Mary", " Tom"]])
+    planted.write_pairs(tmp_path / "flawed.csv", more=[[" Mary", " Tom", " [bold]", " [bold] Tom"]])
 
     def run(command):
         if command.startswith("audit "):

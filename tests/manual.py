@@ -39,6 +39,9 @@ def write_files(folder):
 
     planted.write_pairs(folder / "pairs.csv", 32)
     planted.write_pairs(folder / "other.csv", 8, seed=1)
+    facts = [("Mary Anna", "park"), ("Tom", "the year"), ("Kate", "it"), ("Sam and Jane", "the park")]
+    _write(folder / "facts.csv", [["country", "capital"], *facts])
+    _write(folder / "questions.csv", [["clean", "span:country", "answer"], *([f"{a} met", a, b] for a, b in facts)])
     _write_biographies(folder)
     texts = [pair.clean for pair in planted.task(64, 2)] + list(cp.load_labelled(folder / "texts.csv").texts)
     (folder / "my_texts.txt").write_text("\n".join(texts + _predictable_texts(shapes[PYTHIA])), encoding="utf-8")

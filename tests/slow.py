@@ -5,18 +5,23 @@ weight layouts but the order of a fused projection's outputs: every q, k and v i
 whole projection, and every head a call of the whole output projection.
 """
 
+from functools import partial
+
 import torch
 
+from circuit_plugin.tasks.alignment import align
 
-def run(model, ids, weight=None, ablated=None):
+
+def run(model, ids, weight=None, ablated=None, idle=()):
     """Logits at every position, and each sender's output.
 
     `weight(sender, receiver)` is the share of the sender's own output that an edge carries, as a number or
-    as [position, 1]. The rest comes from `ablated`.
+    as [position, 1]. The rest comes from `ablated`, as does all that the `idle` senders send.
     """
     hf, layout, graph = model.module, model.architecture, model.graph
     scale = model.layout["mlp"]["multiplier"]
     outputs, seen, busy = {}, {}, []
+    weight = weight and (lambda sender, receiver, own=weight: 0 if sender in idle else own(sender, receiver))
 
     def quietly(module, x):
         busy.append(module)
@@ -113,7 +118,9 @@ def logit_diff(model, pair, logits):
 
 def ablated_outputs(model, task, pair, ablation):
     if ablation == "corrupted":
-        return run(model, ids(model, pair.corrupted))[1]
+        clean, corrupted = ids(model, pair.clean), ids(model, pair.corrupted)
+        aligned = slice(None) if len(clean) == len(corrupted) else align(clean, corrupted)
+        return {name: output[aligned] for name, output in run(model, corrupted)[1].items()}
     runs = [run(model, ids(model, each.clean))[1] for each in task]
     length = len(ids(model, pair.clean))
 
@@ -131,12 +138,25 @@ def ablated_outputs(model, task, pair, ablation):
     return {name: average(name) for name in runs[0]}
 
 
+def unreached(graph, weight):
+    """The senders that no path of edges with any weight leads to from the input."""
+    reached = {"input"}
+    for number, receiver in enumerate(graph.receivers):
+        senders = [name for name, valid in zip(graph.senders, graph.valid[:, number], strict=True) if valid]
+        if any(sender in reached and weight(sender, receiver) for sender in senders):
+            reached |= {name for name, fed in zip(graph.senders, graph.feeds[number], strict=True) if fed}
+    return set(graph.senders) - reached
+
+
 def measure(model, task, weight, ablation="corrupted"):
     """Each pair's logit difference and KL, with edges weighted by `weight(pair, sender, receiver)`."""
     values = []
     for pair in task:
         ablated = ablated_outputs(model, task, pair, ablation)
-        logits = run(model, ids(model, pair.clean), lambda u, v, pair=pair: weight(pair, u, v), ablated)[0][-1]
+        of_pair = partial(weight, pair)
+        unequal = ablation == "corrupted" and len(ids(model, pair.clean)) != len(ids(model, pair.corrupted))
+        idle = unreached(model.graph, of_pair) if unequal else ()
+        logits = run(model, ids(model, pair.clean), of_pair, ablated, idle)[0][-1]
         target = plain_logits(model, pair.clean).log_softmax(-1)
         values.append([logit_diff(model, pair, logits), float(target.exp() @ (target - logits.log_softmax(-1)))])
     return torch.tensor(values, dtype=torch.float64).T.numpy()

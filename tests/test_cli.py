@@ -34,7 +34,7 @@ def test_discover_equals_the_script_and_evaluate_reads_its_circuit(circuits):
 
 def test_the_summary_names_its_figures_and_skipped_rows(circuits):
     code, out, _ = circuits(
-        "discover --model training/step-2 --task uneven.csv --skip-unusable --edges 4 --effort 0.1 --out run"
+        "discover --model training/step-2 --task flawed.csv --skip-unusable --edges 4 --effort 0.1 --out run"
     )
     assert code == 0
     for text in (
@@ -68,7 +68,7 @@ def test_method_options_reach_the_method(circuits):
         (f"discover {ON} --edges 5 --faithfulness 0 --out run", "faithfulness is 0"),
         (f"discover {ON} --column clean --out run", "Write NAME=VALUE"),
         ("discover --model ./nowhere --task pairs.csv --out run", "no model folder ./nowhere"),
-        ("discover --model training/step-2 --task uneven.csv --out run", "row 26"),
+        ("discover --model training/step-2 --task flawed.csv --out run", "row 26"),
         (f"evaluate {ON} --circuit absent.json", "Cannot read absent.json"),
         ("prune absent.toml", "Cannot read absent.toml"),
     ],
@@ -79,7 +79,7 @@ def test_bad_input_exits_with_2_and_no_traceback(circuits, command, message):
 
 
 def test_check_shows_tokens_rows_behaviour_and_cost(circuits):
-    code, out, _ = circuits("check --model training/step-2 --task uneven.csv")
+    code, out, _ = circuits("check --model training/step-2 --task flawed.csv")
     assert code == 2
     for text in (
         "<s>| ",
@@ -157,9 +157,9 @@ def test_with_unusable_rows_the_commands_split_is_pythons(circuits):
 
 def test_a_circuit_that_was_found_on_a_split_of_the_usable_rows_keeps_its_held_out_pairs(circuits):
     model = cp.load("training/step-2")
-    train, test = usable_task(cp.load_task("uneven.csv", skip_unusable=True), model.tokenizer, model.config).split()
+    train, test = usable_task(cp.load_task("flawed.csv", skip_unusable=True), model.tokenizer, model.config).split()
     cp.discover(model, train, "eap").top(4).save("audited.json")
-    out = circuits("evaluate --model training/step-2 --task uneven.csv --circuit audited.json")[1]
+    out = circuits("evaluate --model training/step-2 --task flawed.csv --circuit audited.json")[1]
     assert f"{len(test)} held-out pairs" in out
 
 

@@ -106,7 +106,8 @@ def test_the_code_of_a_page_runs(page, folder, command):
         else:
             assert language == "csv", f"Cannot run a block in {language!r}."
             (folder / "shown.csv").write_text(text)
-            assert cp.load_task("shown.csv").metric == "logit_diff"
+            as_table = {"template": "{country}:", "answer": "{capital}"} if text.startswith("country") else {}
+            assert cp.load_task("shown.csv", **as_table).metric == "logit_diff"
 
 
 def test_nothing_is_excepted_in_vain():

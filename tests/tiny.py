@@ -111,6 +111,24 @@ def task(count=7, seed=0, mixed=True, **options):
     return cp.load_task(rows(count, seed, mixed), **options)
 
 
+def unequal_rows(count=7, seed=0):
+    """Pairs whose prompts differ by a few random edits, at any position, and so in length."""
+    rng, words, result = random.Random(seed), NAMES + WORDS, []
+    while len(result) < count:
+        clean = rng.choices(words, k=rng.randint(1, 8))
+        corrupted = clean.copy()
+        for _ in range(rng.randint(1, 3)):
+            start = rng.randint(0, len(corrupted))
+            corrupted[start : start + rng.randint(0, 2)] = rng.choices(words, k=rng.randint(0, 3))
+        if corrupted and len(corrupted) != len(clean):
+            texts = ["".join(f" {word}" for word in side) for side in (clean, corrupted)]
+            right, wrong = rng.sample(NAMES, 2)
+            result.append(
+                {"clean": texts[0], "corrupted": texts[1], "answer": f" {right}", "wrong_answer": f" {wrong}"}
+            )
+    return result
+
+
 def random_circuit(graph, share, seed):
     import numpy as np
 

@@ -129,8 +129,5 @@ def _set_options(texts: list[str] | None) -> dict[str, Any]:
             raise InputError(f"{name} cannot be set here: a run resumes from --out, and only audits cache activations.")
         if name in signature(discover).parameters:
             raise InputError(f"{name} has an option of its own. Use --{name.replace('_', '-')}.")
-        try:
-            options[name] = json.loads(text)
-        except ValueError:
-            options[name] = text
+        options[name] = o.json_or_text(text)
     return options

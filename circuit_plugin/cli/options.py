@@ -1,5 +1,6 @@
 """The options that several commands share. Those that go together are dataclasses, which load what they describe."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import wraps
@@ -72,24 +73,39 @@ class TaskOptions:
     metric: Annotated[str | None, _task(help="logit_diff, prob_diff, log_prob or kl.")] = None
     ablation: Annotated[str | None, _task(help="corrupted, mean, position-mean or zero.")] = None
     column: Annotated[list[str] | None, _task(help="ROLE=NAME, such as clean=sentence. May be repeated.")] = None
+    template: Annotated[str | None, _task(help='A prompt for each row of a table: "The capital of {country} is".')] = (
+        None
+    )
+    answer: Annotated[str | None, _task(help='With --template, the answer: "{capital}".')] = None
+    swap: Annotated[str | None, _task(help="Make corrupted prompts by swapping in another row's span.")] = None
     size: Annotated[int | None, _task(help="How many pairs templates generate. Default: 512.")] = None
     corruption: Annotated[str | None, _task(help="Which of a template file's corruptions to use.")] = None
     bos: Annotated[bool | None, _task(help="Put one BOS token before plain prompts. Default: yes.")] = None
     chat: Annotated[bool | None, _task(help="Put prompts in the tokenizer's chat template.")] = None
+    chat_option: Annotated[list[str] | None, _task(help="NAME=VALUE for it, such as enable_thinking=false.")] = None
+    only_correct: Annotated[bool | None, _task(help="Leave out, and count, pairs that the model gets wrong.")] = None
     exact_answers: Annotated[bool | None, _task(help="Score answers as written: add or drop no space.")] = None
     skip_unusable: Annotated[bool | None, _task(help="Leave out, and count, unusable rows.")] = None
 
     def load(self, name: str) -> Task:
         options = self._given()
         columns = assignments("--column", options.pop("column", None))
-        return cp.load_task(name, columns=columns, **options)
+        variables = assignments("--chat-option", options.pop("chat_option", None))
+        chat_options = {key: json_or_text(text) for key, text in variables.items()}
+        return cp.load_task(name, columns=columns, chat_options=chat_options, **options)
 
     def load_unrelated(self, names: list[str] | None) -> list["Task"]:
         return [self.for_other_tasks().load(name) for name in names or ()]
 
     def for_other_tasks(self) -> TaskOptions:
         """Other tasks keep their own metric, ablation and columns."""
-        return TaskOptions(seed=self.seed, bos=self.bos, chat=self.chat, skip_unusable=self.skip_unusable)
+        return TaskOptions(
+            seed=self.seed,
+            bos=self.bos,
+            chat=self.chat,
+            chat_option=self.chat_option if self.chat else None,
+            skip_unusable=self.skip_unusable,
+        )
 
     def over(self, saved: TaskOptions) -> TaskOptions:
         """These options and, for any that was not given, the saved one."""
@@ -125,3 +141,11 @@ def assignments(option: str, texts: list[str] | None) -> dict[str, str]:
         if "=" not in text:
             raise InputError(f"{option} is {text!r}. Write NAME=VALUE.")
     return dict(text.split("=", 1) for text in texts or ())
+
+
+def json_or_text(text: str) -> Any:
+    """A typed value. "False" as text would count as true."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text

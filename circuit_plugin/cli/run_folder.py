@@ -9,14 +9,16 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 from filelock import FileLock, Timeout
 
 from ..errors import InputError, listing
 from ..files import make_folder, write_text
-from ..graph.provenance import ModelIdentity, Provenance
+
+if TYPE_CHECKING:
+    from ..graph.provenance import ModelIdentity, Provenance
 
 CIRCUIT_FILES = ("ranking.parquet", "circuit.json", "evaluation.json", "study.json", "report.html")
 REDRAWN = ("study.json", "report.html")

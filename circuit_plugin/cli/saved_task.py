@@ -1,5 +1,6 @@
 """The task on which a saved circuit is measured: read as it was for discovery, and without the pairs that found it."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -58,12 +59,18 @@ def _saved_options(provenance: Provenance) -> TaskOptions:
     from ..tasks.metrics import METRICS
 
     task = provenance["task"]
-    options = task.get("options", {})
+    options, built = task.get("options", {}), task.get("built", {})
+    template = built.get("template")
     return TaskOptions(
         seed=task.get("seed"),
         metric=provenance["metric"] if provenance["metric"] in METRICS else None,
         ablation=provenance["ablation"],
         column=[f"{role}={column}" for role, column in task.get("columns", {}).items()] or None,
+        template=template if isinstance(template, str | None) else json.dumps(template),
+        answer=built.get("answer"),
+        swap=built.get("swap"),
+        chat_option=[f"{name}={json.dumps(value)}" for name, value in options.get("chat_options", {}).items()] or None,
+        only_correct=options.get("only_correct"),
         size=task.get("size"),
         corruption=task.get("corruption"),
         bos=options.get("bos", provenance["bos"] != "none added"),

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from .cpu import batched, linear, rows_at_once
 from .norm import PLAIN
-from .record import GivenOutputs, Recording, Run, rebuild
+from .record import GivenOutputs, Recording, Run, rebuild, record
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
@@ -95,9 +95,9 @@ def attribute(
     runs: dict[float, Run] = {}
     if stored is None:
         # The corrupted run is also the path's start, unless a backward pass over its prefixes costs more.
-        shared = 0 in path and batch.n_rows < 2 * batch.n_live
+        shared = 0 in path and batch.n_rows < 2 * batch.n_live and not batch.is_ragged
         with torch.set_grad_enabled(shared):
-            runs[0] = Recording(net, batch, rules=rules).record(_leaf)
+            runs[0] = Recording(net, batch, rules=rules).record(_leaf) if shared else record(net, batch)
         prefixes, changes = runs[0].prefixes(batch), [output.detach() for output in runs[0].outputs()]
         if not shared:
             del runs[0]

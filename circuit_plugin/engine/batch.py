@@ -7,6 +7,8 @@ The engine works on *rows*, one for each token that it computes, in this order:
 Prefix rows come before a pair's first differing token. They are the same in every run, so only the
 ablated run computes them, and once for all the pairs that share them. Padding has no row. Whatever
 only feeds the logits is computed on the answer rows alone.
+
+Rows are those of the clean prompts. Corrupted prompts of other lengths run in a batch of their own, the `counterpart`.
 """
 
 from __future__ import annotations
@@ -20,6 +22,8 @@ from torch import Tensor
 from ..tasks.metrics import Target
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from jaxtyping import Bool, Float, Int, Shaped
 
     from ..tasks.encoding import Example
@@ -33,8 +37,16 @@ def first_live(example: Example, spared: int) -> int:
     """
     if example["corrupted"] is None:
         return min(spared, example["positions"][0])
-    pairs = enumerate(zip(example["clean"], example["corrupted"], strict=True))
-    return next(index for index, (a, b) in pairs if a != b or index == example["positions"][0])
+    aligned, scored = aligned_positions(example), example["positions"][0]
+    for index in range(last := min(scored, aligned[scored])):
+        if aligned[index] != index or example["clean"][index] != example["corrupted"][index]:
+            return index
+    return last
+
+
+def aligned_positions(example: Example) -> Sequence[int]:
+    """For each clean position, the corrupted one that it takes its ablated values from."""
+    return example.get("aligned") or range(len(example["clean"]))
 
 
 def unscored(clean: list[int], corrupted: list[int], positions: list[int]) -> Example:
@@ -52,14 +64,24 @@ def unscored(clean: list[int], corrupted: list[int], positions: list[int]) -> Ex
 
 
 class Batch:
-    def __init__(self, examples: list[Example], device: torch.device, spared: int = 0) -> None:
-        self.examples = examples
+    def __init__(
+        self,
+        examples: list[Example],
+        device: torch.device,
+        spared: int = 0,
+        starts: list[int] | None = None,
+        ordered: bool = False,
+    ) -> None:
+        """`starts` overrides each pair's first live position. `ordered` is whether spans are token positions."""
+        self.examples, self.ordered = examples, ordered
+        self.is_ragged = any("aligned" in example for example in examples)
         self.size, self.width = len(examples), max(len(example["clean"]) for example in examples)
         # Padding goes on the right, where causal attention never looks, so no mask is needed.
         self.clean = self._padded([example["clean"] for example in examples])
-        self.corrupted = self._padded([example["corrupted"] or example["clean"] for example in examples])
+        if not self.is_ragged:
+            self.corrupted = self._padded([example["corrupted"] or example["clean"] for example in examples])
 
-        starts = [first_live(example, spared) for example in examples]
+        self.starts = starts = starts or [first_live(example, spared) for example in examples]
         live = sorted(
             (position not in example["positions"], example["spans"][position], pair, position)
             for pair, example in enumerate(examples)
@@ -96,6 +118,20 @@ class Batch:
         ]
         self._marks = [torch.tensor(cells, dtype=torch.long, device=device).view(-1, 2).T for cells in marks]
         self.answer_tokens = torch.cat([tokens for _, tokens in self._marks]).unique()
+
+    def aligned(self) -> Int[Tensor, "row"]:
+        """For each row, its position in the corrupted prompt."""
+        maps = self._padded([list(aligned_positions(example)) for example in self.examples])
+        return maps.to(self.pair.device)[self.pair, self.position]
+
+    def counterpart(self) -> tuple[Batch, Int[Tensor, "row"]]:
+        """A batch of the corrupted prompts alone, and for each row of this one, the row of it that is aligned."""
+        alone = []
+        for example in self.examples:
+            ids, aligned = example["corrupted"] or example["clean"], aligned_positions(example)
+            alone.append(unscored(ids, ids, sorted({aligned[position] for position in example["positions"]})))
+        other = Batch(alone, self.pair.device, starts=self.starts)
+        return other, other._spread[self.pair * other.width + self.aligned()]
 
     def _padded(self, prompts: list[list[int]]) -> Tensor:
         return torch.tensor([ids + ids[-1:] * (self.width - len(ids)) for ids in prompts])

@@ -6,6 +6,9 @@ With Δ_u the output of sender u in this run less its output in a reference run,
 
 before its norm. With the ablated run as the reference, a mask of ones gives the model and a mask of
 zeros the ablated run. Masks may be soft, and gradients flow to them.
+
+Where a pair's prompts differ in length, the ablated run is gathered from other positions. A head that reads only
+ablated values would then not give its ablated output, since it sees other neighbours. Its Δ is defined as zero.
 """
 
 from __future__ import annotations
@@ -15,11 +18,12 @@ from typing import TYPE_CHECKING, override
 import torch
 from torch import Tensor
 
+from ..graph.liveness import reached
 from .deltas import Deltas
 from .walk import Walk
 
 if TYPE_CHECKING:
-    from jaxtyping import Float
+    from jaxtyping import Bool, Float
 
     from .batch import Batch
     from .layer import Layer
@@ -45,6 +49,8 @@ def patch(
     `source` stands in for the input's Δ. Everything that was computed is noted in `changes`, if given.
     """
     walk = _Patching(net, batch, reference, plan, Deltas(net, batch, mask[:, plan.senders]), changes)
+    if batch.is_ragged and source is None:
+        walk.unreached = _unreached(net, batch, mask)
 
     def forward() -> Tensor:
         embedded = batch.gather(net.take_input(), batch.n_live)
@@ -55,6 +61,12 @@ def patch(
     return net.trace(batch.clean, forward)
 
 
+def _unreached(net: Network, batch: Batch, mask: Tensor) -> Bool[Tensor, "row sender"]:
+    kept = (mask != 0).cpu().numpy() & net.layout["valid"]
+    by_span = torch.from_numpy(~reached(kept, net.layout["feeds"], net.layout["crosses"], batch.ordered))
+    return (by_span[batch.spans] if len(by_span) > 1 else by_span.expand(batch.n_live, -1)).to(net.device)
+
+
 class _Patching(Walk):
     """Its stream is the number of live senders so far. A step that the plan leaves out gives None."""
 
@@ -63,6 +75,7 @@ class _Patching(Walk):
     ) -> None:
         self.net, self.batch, self.reference, self.deltas, self.changes = net, batch, reference, deltas, changes
         self.steps = plan.steps
+        self.unreached: Tensor | None = None
 
     def read(self, receivers: list[int], rows: int, senders: int) -> Float[Tensor, "receiver row d_model"]:
         bases = [self.reference.inputs[receiver] for receiver in receivers]
@@ -101,8 +114,13 @@ class _Patching(Walk):
     def add_heads(self, layer: Layer, stream: int, heads: Tensor | None) -> int:
         if heads is not None:
             live = self.steps[layer.index].heads
+            unpatched = self.reference.heads[layer.index][: len(heads), live]
+            delta = layer.summable(heads) - layer.summable(unpatched)
+            if self.unreached is not None:
+                idle = self.unreached[: len(heads), [layer.first_sender + head for head in live], None]
+                # The gradient stays, so that mask learning can still switch such a head's inputs on.
+                delta, heads = delta - delta.detach() * idle, torch.where(idle.to(heads.device), unpatched, heads)
             self._note(("heads", layer.index, live, heads))
-            delta = layer.summable(heads) - layer.summable(self.reference.heads[layer.index][: len(heads), live])
             self.deltas.send(*layer.sending(delta.transpose(0, 1), live))
         return self.deltas.count
 

@@ -16,7 +16,7 @@ from .walk import Walk
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from jaxtyping import Float
+    from jaxtyping import Float, Int
 
     from .batch import Batch
     from .layer import Layer
@@ -41,6 +41,23 @@ class Run:
         """The input, then each layer's heads and MLP, each as [row, width]: all that `rebuild` needs."""
         layers = zip(self.heads, self.mlps, strict=True)
         return [self.embedded, *(output.flatten(1) for layer in layers for output in layer)]
+
+    def gathered(self, rows: Int[Tensor, "row"], n_answers: int) -> Run:
+        """The run with these of its rows. The first `n_answers` are among its own answer rows."""
+        taken: dict[int, Tensor] = {}
+
+        def take(values: list[Tensor], for_answers: int) -> list[Tensor]:
+            """The last `for_answers` of them are only needed at the answer rows."""
+            for index, x in enumerate(values):
+                if id(x) not in taken:  # Receivers that read one tensor still do.
+                    chosen = rows if index < len(values) - for_answers else rows[:n_answers]
+                    taken[id(x)] = x.index_select(0, chosen.to(x.device))
+            return [taken[id(x)] for x in values]
+
+        run = Run(take([self.embedded], 0)[0], self.real)
+        run.heads, run.mlps, run.qkv = take(self.heads, 1), take(self.mlps, 1), take(self.qkv, 0)
+        run.inputs = take(self.inputs, 2)
+        return run
 
     def prefixes(self, batch: Batch) -> list[Float[Tensor, "row qkv d_head"]]:
         """Each layer's q, k and v on the prefix rows, which every other run of the batch shares."""
@@ -106,6 +123,9 @@ class Recording(Walk):
 
 
 def record(net: Network, batch: Batch, prefixes: list[Tensor] | None = None) -> Run:
+    if prefixes is None and batch.is_ragged:
+        other, rows = batch.counterpart()
+        return Recording(net, other).record().gathered(rows, batch.n_answers)
     return Recording(net, batch, prefixes).record()
 
 

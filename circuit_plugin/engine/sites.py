@@ -7,7 +7,7 @@ Sites are `input` and, for layer 3: `z3` (the heads' outputs, before their proje
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, override
+from typing import TYPE_CHECKING, override
 
 import torch
 from torch import Tensor
@@ -28,10 +28,9 @@ if TYPE_CHECKING:
     type Visit = Callable[[str, Tensor], Tensor]
 
 
-def whole_batch(net: Network, examples: list[Example], side: str = "clean") -> Batch:
-    """A row for every token of the clean or the corrupted prompts. Both have the same rows."""
-    alone: list[Any] = [{**example, "clean": example[side], "corrupted": None} for example in examples]  # type: ignore[literal-required]
-    return Batch(alone, net.device)
+def whole_batch(net: Network, examples: list[Example]) -> Batch:
+    """A live row for every token of the clean prompts."""
+    return Batch(examples, net.device, starts=[0] * len(examples))
 
 
 def ordinary_rows(batch: Batch, bos: int | None) -> Bool[Tensor, "row"]:
@@ -100,3 +99,9 @@ def read_sites(net: Network, batch: Batch, sites: list[str]) -> dict[str, Tensor
     with torch.no_grad():
         run_sites(net, batch, keep, layers=1 + max(layer_and_kind(site)[0] for site in sites))
     return values
+
+
+def read_corrupted_sites(net: Network, batch: Batch, sites: list[str]) -> dict[str, Tensor]:
+    """The same on the corrupted prompts, for each row of a whole batch."""
+    other, rows = batch.counterpart()
+    return {site: x[rows] for site, x in read_sites(net, other, sites).items()}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..engine.record import record
+from ..engine.record import Recording
 from ..engine.sites import whole_batch
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def attention(
 def _patterns(worker: Worker, state: State, heads: list[tuple[int, int]], queries: int) -> Iterator[None]:
     net, end = worker.net, worker.examples[0]["positions"][0] + 1
     batch, d_head = whole_batch(net, worker.examples), net.layers[0].d_head
-    vectors = record(net, batch).qkv
+    vectors = Recording(net, batch, [torch.zeros(0)] * len(net.layers)).record().qkv  # No row is a prefix.
 
     def marked(start: int) -> torch.Tensor:
         marks = batch.position.cpu()[:, None] == start + torch.arange(d_head)

@@ -20,7 +20,7 @@ from ..runner.cost import Cost, estimate
 from ..runner.experiment import Experiment, check_inputs
 from ..runner.memory import token_bytes
 from ..tasks.encoding import Encoded, Example, encode
-from ..tasks.metrics import Metric, Target, find_metric
+from ..tasks.metrics import Metric, find_metric, mistakes, top_token_mistakes
 from ..tasks.task import WAYS_TO_SPLIT, Task
 from ..tasks.tokens import joined, show
 from .result import has_behaviour, mean_interval
@@ -138,8 +138,8 @@ def check(
         len(lengths),
         encoded.unusable,
         encoded.notes + notes,
-        [_sample(example, tokenizer, encoded.spans) for example in encoded.examples[:SHOWN_PAIRS]],
-        _behaviour(Experiment(model, replace(task, skip_unusable=True))) if measured else None,
+        [_sample(example, tokenizer, encoded.spans) for example in _shown(encoded.examples)],
+        _behaviour(Experiment(model, replace(task, skip_unusable=True, only_correct=False))) if measured else None,
         estimate(module, graph, lengths, ablation == "corrupted", device, itemsize),
         _split_problem(task, encoded, split_by, seed),
     )
@@ -169,6 +169,12 @@ def _tokenizer(name: str, revision: str | None, options: dict[str, Any], notes: 
         return None
 
 
+def _shown(examples: list[Example]) -> list[Example]:
+    """The first pairs, and one of unequal length if those are not."""
+    first, unequal = examples[:SHOWN_PAIRS], [example for example in examples if "aligned" in example][:1]
+    return first + [example for example in unequal if example not in first]
+
+
 def _sample(example: Example, tokenizer: Any, spans: tuple[str, ...]) -> dict[str, Any]:
     return {
         "row": example["row"],
@@ -178,22 +184,12 @@ def _sample(example: Example, tokenizer: Any, spans: tuple[str, ...]) -> dict[st
             "clean": joined(tokenizer, example["clean"]),
             "corrupted": joined(tokenizer, example["corrupted"] or []),
         },
+        "aligned": example.get("aligned"),
         "answer_text": "".join(text for text, _, _ in joined(tokenizer, [x[0] for x in example["answers"] if x])),
         "answers": [show(tokenizer, tokens) for tokens in example["answers"]],
         "wrong_answers": [show(tokenizer, tokens) for tokens in example["wrong_answers"]],
         "spans": [spans[span] for span in example["spans"]] if spans else None,
     }
-
-
-def mistakes(logits: Tensor, target: Target) -> Tensor:
-    rivals = torch.where(target.wrong_answer.any(-1, keepdim=True), target.wrong_answer, ~target.answer)
-    right, rival = (logits.masked_fill(~mask, -torch.inf).amax(-1) for mask in (target.answer, rivals))
-    return (right <= rival).to(logits.dtype)
-
-
-def top_token_mistakes(logits: Tensor, target: Target) -> Tensor:
-    right, rival = (logits.masked_fill(mask, -torch.inf).amax(-1) for mask in (~target.answer, target.answer))
-    return (right <= rival).to(logits.dtype)
 
 
 def _score(worker: Worker, state: State) -> Iterator[None]:

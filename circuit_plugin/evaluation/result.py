@@ -124,6 +124,16 @@ class Result:
         return len(self.provenance["task"]["skipped_rows"])
 
     @property
+    def unequal_pairs(self) -> int:
+        """How many pairs have prompts of different lengths."""
+        return self.provenance["task"]["unequal_pairs"]
+
+    @property
+    def filtered_out(self) -> int:
+        """How many pairs `only_correct` or `Task.only` left out."""
+        return self.provenance["task"].get("filtered_out", 0)
+
+    @property
     def differences(self) -> list[str]:
         """How this evaluation's set-up differs from the one that found the circuit."""
         found, now = self.circuit.provenance, self.provenance

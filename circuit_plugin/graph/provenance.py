@@ -40,6 +40,9 @@ class TaskRecord(TypedDict, total=False):
     prompts: str
     """Short digests of the clean prompts, end to end."""
     columns: dict[str, str]
+    built: dict[str, Any]
+    """The `template`, `answer` and `swap` that made pairs of a table's rows."""
+    unequal_pairs: int
     templates: str
     corruption: str | None
     seed: int

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .liveness import live_edges
+from .liveness import live_edges, reached
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Int, Shaped
@@ -60,6 +60,10 @@ class EdgeTables:
         if self.positions == "span":
             table[:-1, :, -1] = False  # Only the last span's logits are scored.
         return self.vector(live_edges(table, self.feeds, self.crosses, self.positions == "token", from_input))
+
+    def reached(self, kept: Bool[np.ndarray, "edge"]) -> Bool[np.ndarray, "span sender"]:
+        """The senders that the input reaches along kept edges."""
+        return reached(self.table(kept), self.feeds, self.crosses, self.positions == "token")
 
     def _ends(self) -> tuple[np.ndarray, np.ndarray]:
         if "_found_ends" not in vars(self):

@@ -102,8 +102,8 @@ def _search(
             state["effects"][edge], tested[edge] = rise, True
             if rise < tau:
                 kept[edge], loss = False, loss + rise
-                for batch, (_, changes) in zip(batches, trials, strict=True):
-                    batch.run.accept(changes)
+                for batch, (_, trial) in zip(batches, trials, strict=True):
+                    batch.accept(trial)
             worker.advance(1)
             if (tests := tests + 1) >= (worker.stretch or math.inf):
                 loss, tests = None, 0

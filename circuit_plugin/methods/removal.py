@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from ..engine.patch import Change
     from ..runner.worker import Worker
 
+    type Trial = tuple[int, list[Change] | Incremental]
+    """An edge, and what changes without it: some values, or the whole run."""
+
 
 def downstream(worker: Worker, kept: Bool[np.ndarray, "edge"], receiver: int) -> Downstream:
     graph = worker.graph
@@ -35,16 +38,37 @@ class Removal:
 
     def start(self, kept: Bool[np.ndarray, "edge"]) -> float:
         """Run the circuit afresh, and give its loss."""
-        self.run = Incremental(self.worker.net, self.batch, self.ablated, self.worker.graph.expand(kept))
+        self.kept, self.run = kept.copy(), self._fresh(kept)
         return self._loss(self.run.residual)
 
-    def without(self, edge: int, after: Downstream) -> tuple[float, list[Change]]:
-        """The loss without this edge, and the changes that `run.accept` takes to leave it out for good."""
+    def without(self, edge: int, after: Downstream) -> tuple[float, Trial]:
+        """The loss without this edge, and what `accept` takes to leave it out for good."""
         graph = self.worker.graph
-        span, sender, _ = graph.ends(np.array(edge))
+        span, sender, receiver = graph.ends(np.array(edge))
+        if self.batch.is_ragged:
+            # A head that the input no longer reaches takes its ablated output, which recomputing it would not give.
+            live, fewer = graph.prune(self.kept, from_input=True), self.kept.copy()
+            fewer[edge] = False
+            if not live[edge]:
+                return self._loss(self.run.residual), (edge, [])
+            if not np.array_equal(graph.reached(fewer), graph.reached(self.kept)):
+                run = self._fresh(fewer)
+                return self._loss(run.residual), (edge, run)
+            after = downstream(self.worker, live, int(receiver))
         senders = np.flatnonzero(graph.sender_of == sender).tolist()
         residual, changes = self.run.without(senders, int(span) if graph.positions else None, after)
-        return self._loss(residual), changes
+        return self._loss(residual), (edge, changes)
+
+    def accept(self, trial: Trial) -> None:
+        edge, outcome = trial
+        self.kept[edge] = False
+        if isinstance(outcome, Incremental):
+            self.run = outcome
+        else:
+            self.run.accept(outcome)
+
+    def _fresh(self, kept: Bool[np.ndarray, "edge"]) -> Incremental:
+        return Incremental(self.worker.net, self.batch, self.ablated, self.worker.graph.expand(kept))
 
     def _loss(self, residual: Tensor) -> float:
         logits = self.worker.net.logits(residual, self.vocabulary)

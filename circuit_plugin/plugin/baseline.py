@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..engine.ablation import MEANS, record_prompts, zeros
-from ..engine.batch import first_live
+from ..engine.batch import aligned_positions, first_live
 from ..errors import InputError
 from ..runner.experiment import Experiment, check_graph
+from ..tasks.encoding import count_unequal
 from ..tasks.task import Task
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ class AblatedRun:
     """For a task: its clean prompts, padded on the left, to pass to `trace`."""
     spans: tuple[str, ...] = ()
     span_of: Int[Tensor, "token"] | None = None
+    is_ragged: bool = False
+    """Whether some of it was gathered from corrupted prompts of other lengths."""
 
     def check(self, model: RunnableModel, graph: Graph) -> None:
         if self.model is not model:
@@ -88,7 +92,10 @@ def _of_task(experiment: Experiment) -> AblatedRun:
     model, examples = experiment.model, experiment.examples
     lengths = [len(example["clean"]) for example in examples]
     if experiment.ablation == "corrupted":
-        outputs = _recorded(model, [example["corrupted"] or [] for example in examples])
+        prompts = [example["corrupted"] or [] for example in examples]
+        firsts = accumulate(map(len, prompts), initial=0)
+        aligned = [first + at for first, each in zip(firsts, examples, strict=False) for at in aligned_positions(each)]
+        outputs = [output[aligned] for output in _recorded(model, prompts)]
     else:
         with experiment:
             net = experiment.host.net
@@ -107,4 +114,4 @@ def _of_task(experiment: Experiment) -> AblatedRun:
         "attention_mask": (torch.arange(width) >= width - torch.tensor(lengths)[:, None]).long(),
     }
     span_of = torch.tensor([span for example in examples for span in example["spans"]], device=outputs[0].device)
-    return AblatedRun(model, outputs, lengths, clean, experiment.graph.spans, span_of)
+    return AblatedRun(model, outputs, lengths, clean, experiment.graph.spans, span_of, count_unequal(examples) > 0)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, override
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -181,7 +182,11 @@ class Wiring:
         baseline.check(self.model, edges.graph)
         _, given = self.model.nnsight.inputs
         outputs, self.spans = baseline.placed(given, by_span=bool(edges.graph.spans))
-        self.cut_edges = torch.from_numpy(edges.graph.expand(edges.kept)).to(outputs[0])
+        graph, cut = edges.graph, edges.kept
+        if baseline.is_ragged:  # As in the engine, a node that the input does not reach sends its ablated output.
+            spans, senders, _ = graph.ends(np.arange(len(graph)))
+            cut = cut | ~graph.reached(~cut)[spans, senders]
+        self.cut_edges = torch.from_numpy(graph.expand(cut)).to(outputs[0])
         run_beside(self.user, lambda: _FollowingSenders(self, outputs).run(), first=False)
         for receiver in range(len(self.graph.receivers)):
             self._watch(receiver)

@@ -1,7 +1,11 @@
 """A result in plain sentences: which pairs it was tested on, and a paragraph of methods for a paper."""
 
+from typing import TYPE_CHECKING
+
 from ..errors import counted
-from ..graph.provenance import Provenance
+
+if TYPE_CHECKING:
+    from ..graph.provenance import Provenance
 
 METHODS = {
     "learned": "a budgeted edge mask learned from an EAP-IG prior",

@@ -99,7 +99,10 @@ class Activations:
 
     def _rows(self, batch: Batch, side: str, count: int) -> list[Tensor]:
         rows: list[Tensor] = []
-        pairs, positions = batch.pair[:count].cpu(), batch.position[:count].cpu()
+        pairs, positions = (
+            batch.pair[:count].cpu(),
+            (batch.position if side == "clean" else batch.aligned())[:count].cpu(),
+        )
         for pair, example in enumerate(batch.examples):
             outputs = list(self[example[side]].values())  # type: ignore[literal-required]
             rows = rows or [output.new_empty(count, output.shape[1]) for output in outputs]

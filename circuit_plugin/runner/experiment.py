@@ -8,6 +8,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,14 +19,14 @@ from ..engine.ablation import MEANS
 from ..engine.batch import unscored
 from ..errors import InputError, NotFiniteError, listing, whole_number
 from ..progress import progress
-from ..tasks.encoding import Encoded, Example, encode_usable
+from ..tasks.encoding import Encoded, Example, count_unequal, encode_usable
 from ..tasks.held_out import prompt_marks
-from ..tasks.metrics import METRICS, Metric, find_metric
+from ..tasks.metrics import METRICS, Metric, find_metric, mistakes
 from ..tasks.task import Pair, Task
 from .means import add_up, averaged, refuse_own_values
 from .memory import token_bytes
 from .resume import SavedStates
-from .spelling import log_probs, refuse_unlikely_spelling
+from .spelling import plain_scores, refuse_unlikely_spelling
 from .worker import as_arrays
 
 if TYPE_CHECKING:
@@ -37,8 +38,9 @@ if TYPE_CHECKING:
     from .model import RunnableModel
     from .worker import Setup, State, Work
 
+TASK_OPTIONS = ("bos", "exact_answers", "skip_unusable", "only_correct", "chat_options")
 LIBRARIES = ("nnsight", "transformers", "torch")
-_LOG_PROBS: dict[str, np.ndarray] = {}
+_PLAIN_SCORES: dict[str, np.ndarray] = {}
 """What models have answered, by a digest of their weights and the question."""
 
 
@@ -97,8 +99,11 @@ class Experiment:
             if model.remote:
                 raise InputError("A server runs prompts faster than their activations could be sent. Leave them out.")
             activations.check(self.identity["weights"], self.examples)
-        self.saved = None if resume is None else SavedStates(resume)
         self._means: list[np.ndarray] | None = None
+        self.saved: SavedStates | None = None
+        if task.only_correct:
+            self._keep_correct()
+        self.saved = None if resume is None else SavedStates(resume)
 
     @classmethod
     def of_prompts(cls, model: RunnableModel, prompts: list[list[int]], **settings: Any) -> Experiment:
@@ -174,7 +179,7 @@ class Experiment:
         such work cannot be resumed from disk. `settings` are for `setup`.
         """
         for each in (self, *others):
-            refuse_unlikely_spelling(each.task.name, each.encoded.doubts, each.model.tokenizer, each._log_probs)
+            each._check_spelling()
         setup = self.setup(**settings)
         setup["others"] = [other.setup() for other in others]
         saved = None if receive else self.saved
@@ -203,17 +208,37 @@ class Experiment:
             saved.save(path, {**state, "finished": True}, now=True)
         return as_arrays(state)
 
-    def _log_probs(self, examples: list[Example]) -> np.ndarray:
-        """Of the answers of some other examples, each of which has its clean prompt as its corrupted one."""
-        key = xxhash.xxh3_128_hexdigest(repr((self.identity["weights"], examples)).encode())
-        if key not in _LOG_PROBS:
+    def _check_spelling(self) -> None:
+        refuse_unlikely_spelling(self.task.name, self.encoded.doubts, self.model.tokenizer, self._plain_scores)
+
+    def _keep_correct(self) -> None:
+        encoded, task = self.encoded, self.task
+        if not all(example["answers"][0] for example in self.examples):
+            raise InputError(f"only_correct needs answers, which {task.name} lacks. Add them, or leave it out.")
+        with self:
+            self._check_spelling()
+            alone = [unscored(x["clean"], x["clean"], x["positions"]) for x in self.examples]
+            for own, example in zip(alone, self.examples, strict=True):
+                own.update(row=example["row"], answers=example["answers"], wrong_answers=example["wrong_answers"])
+            right = self._plain_scores(alone, Metric(mistakes)) == 0
+        if not right.any():
+            raise InputError(f"{self.model.name} gets no pair of {task.name} right. Look at `circuits check`.")
+        wrong, self.examples = int((~right).sum()), list(compress(self.examples, right))
+        notes = [*encoded.notes, f"left out {wrong:,} of {len(right):,} pairs, which the model gets wrong"]
+        self.encoded = replace(encoded, examples=self.examples, pairs=list(compress(encoded.pairs, right)), notes=notes)
+        self.task = replace(task, origin=task.origin | {"filtered_out": task.origin.get("filtered_out", 0) + wrong})
+
+    def _plain_scores(self, examples: list[Example], metric: Metric = METRICS["log_prob"]) -> np.ndarray:
+        """The untouched model's, on some other examples, each of which has its clean prompt as its corrupted one."""
+        key = xxhash.xxh3_128_hexdigest(repr((self.identity["weights"], metric.name, examples)).encode())
+        if key not in _PLAIN_SCORES:
             asking = copy.copy(self)
             asking.encoded, asking.examples = Encoded(examples), examples
             asking.ablation, asking.activations, asking.saved = "corrupted", None, None
             per_token = token_bytes(self.graph, self.config, gradients=False)
-            state = asking.run("Checking the answers", log_probs, {}, metric=METRICS["log_prob"], per_token=per_token)
-            _LOG_PROBS[key] = state["log_probs"]
-        return _LOG_PROBS[key]
+            state = asking.run("Checking the answers", plain_scores, {}, metric=metric, per_token=per_token)
+            _PLAIN_SCORES[key] = state["scores"]
+        return _PLAIN_SCORES[key]
 
     def means(self) -> list[np.ndarray] | None:
         """What every sender outputs under a mean ablation."""
@@ -247,7 +272,8 @@ class Experiment:
                 "notes": self.encoded.notes,
                 **task.origin,
                 "skipped_rows": self.encoded.skipped_rows(task),
-                "options": {name: getattr(task, name) for name in ("bos", "exact_answers", "skip_unusable")},
+                "options": {name: getattr(task, name) for name in TASK_OPTIONS},
+                "unequal_pairs": count_unequal(self.examples),
                 "prompts": prompt_marks(self.encoded.pairs),
             },
             "metric": self.metric.name,

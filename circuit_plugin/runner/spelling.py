@@ -28,7 +28,7 @@ TIMES_SCORED, TIMES_A_GUESS = 20, 100
 def refuse_unlikely_spelling(
     task: str, kinds: list[list[Doubt]], tokenizer: Any, ask: Callable[[list[Example]], np.ndarray]
 ) -> None:
-    """`ask` runs the work `log_probs` on some examples."""
+    """`ask` runs the work `plain_scores` on some examples, for their log-probabilities."""
     for doubts in kinds:
         examples = [_example(doubt, ids) for doubt in doubts for ids in (doubt.scored_ids, doubt.other_ids)]
         scored, other = ask(examples).reshape(-1, 2).T
@@ -52,13 +52,13 @@ def _example(doubt: Doubt, answer: list[int]) -> Example:
     return example | {"row": doubt.row, "answers": [[token] for token in answer]}
 
 
-def log_probs(worker: Worker, state: State) -> Iterator[None]:
-    state.setdefault("log_probs", np.zeros(len(worker.examples)))
+def plain_scores(worker: Worker, state: State) -> Iterator[None]:
+    state.setdefault("scores", np.zeros(len(worker.examples)))
 
     def work(batch: Batch) -> Tensor:
         logits = worker.net.logits(worker.ablated(batch).inputs[-1])
         return batch.score(worker.metric, logits, logits)
 
     for indices, values in worker.batches(state, work):
-        state["log_probs"][indices] = values.cpu().numpy()
+        state["scores"][indices] = values.cpu().numpy()
         yield None

@@ -85,14 +85,15 @@ class Worker:
             raise InputError(NO_GRADIENTS)
 
     def batch(self, examples: list[Example]) -> Batch:
-        return Batch(examples, self.net.device, self.spared)
+        return Batch(examples, self.net.device, self.spared, ordered=self.graph.positions == "token")
 
     def batcher(self) -> Batcher:
         per_token, per_answer, memory = self.setup["per_token"], self.setup["per_answer"], self.setup["memory"]
         budget = default_budget(self.net.device, per_token) if memory is None else memory * 1e9
 
         def cost(example: Example) -> int:
-            return len(example["clean"]) * per_token + len(example["positions"]) * per_answer
+            tokens = max(len(example["clean"]), len(example["corrupted"] or ()))
+            return tokens * per_token + len(example["positions"]) * per_answer
 
         return Batcher(budget * self.setup["share"], cost, self.setup["batch_size"])
 

@@ -11,6 +11,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from ..errors import InputError
+from .spans import crosses_messages, flat_text
 from .task import Messages
 
 _UNRENDERED = ("tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking")
@@ -121,12 +122,11 @@ def as_number(value: Any, what: str) -> int:
 
 
 def as_span(prompt: str | Messages, name: str, where: Any) -> tuple[str, int, int]:
-    if not isinstance(prompt, str):
-        raise ValueError("spans need a prompt that is text, not a list of messages")
+    whole, prompt = prompt, flat_text(prompt)
     if isinstance(where, list | tuple):
         start, end = where
-        if not 0 <= start < end <= len(prompt):
-            raise ValueError(f"span {name!r} is at {where}, outside the prompt")
+        if not 0 <= start < end <= len(prompt) or crosses_messages(whole, start, end):
+            raise ValueError(f"span {name!r} is at {where}, outside the prompt or its message")
         return name, int(start), int(end)
     text = re.escape(as_text(where).strip())
     found = list(re.finditer(rf"(?<!\w){text}(?!\w)", prompt)) or list(re.finditer(text, prompt))

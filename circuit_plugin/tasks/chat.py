@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -14,6 +16,7 @@ from .tokens import encode_text
 
 DATE = datetime(2024, 7, 26)
 """What a template gets when it asks for today's date. Llama 3.1's template has this one written in."""
+_SET_HERE = ("messages", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize")
 _QUESTION, _REPLY = "A question", "Zq"
 
 # transformers passes templates no functions, so a macro takes the place of its clock.
@@ -34,8 +37,8 @@ class ChatTemplateError(InputError):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer, self.options = tokenizer, options or {}
         self.asked_for_date = False
 
     def render(self, messages: Messages) -> str:
@@ -72,6 +75,10 @@ class ChatTemplate:
             source = self.tokenizer.get_chat_template()
         except ValueError as error:
             raise InputError("The tokenizer has several chat templates. Set its `chat_template` to one.") from error
+        # A template passes over a variable that it does not know, so a misspelt one would change nothing.
+        for name in self.options:
+            if name in _SET_HERE or not re.search(rf"\b{re.escape(str(name))}\b", source):
+                raise InputError(f"The chat template has no option {name!r}. Check its spelling, or leave it out.")
         return _CLOCK + source if "strftime_now" in source else source
 
     @cached_property
@@ -90,7 +97,7 @@ class ChatTemplate:
         turns = [
             {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text} for role, text in messages
         ]
-        settings = {"chat_template": self._source, "date_codes": _DATE_CODES, **options}
+        settings = {"chat_template": self._source, "date_codes": _DATE_CODES, **self.options, **options}
         try:
             return self.tokenizer.apply_chat_template(turns, tokenize=False, **settings)
         except (TemplateError, ValueError, TypeError, LookupError, ArithmeticError) as error:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from ..errors import InputError, choose, listing
+from .alignment import Stretches, align, shared_start
+from .answers import deciding_tokens
 from .chat import DATE, ChatTemplate, ChatTemplateError
 from .loading import is_built_in
 from .metrics import KL, METRICS, Metric, find_metric
 from .spacing import Ending, is_settled, needs_space
-from .task import Messages, Pair, Task
+from .spans import as_rendered, counterparts, in_order
+from .task import Messages, Pair, Span, Task
 from .tokens import continuation, encode_text, show
 
 MAX_PROMPT_TOKENS = 4096
@@ -37,6 +41,8 @@ class Example(TypedDict):
     wrong_answers: list[list[int]]
     spans: list[int]
     """For each token, the number of its span; 0 throughout where positions are not told apart."""
+    aligned: NotRequired[list[int]]
+    """For each clean position, the corrupted one that it takes ablated values from. Absent if that is the same."""
 
 
 class Doubt(NamedTuple):
@@ -101,6 +107,8 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
 
     encoder = _Encoder(task, tokenizer, config.get_text_config(), metric, ablation == "corrupted")
     encoder.check_ids()
+    if task.chat_options and not task.chat and all(isinstance(pair.clean, str) for pair in task):
+        raise InputError(f"chat_options has no effect on the plain prompts of {task.name}. Add chat=True (--chat).")
     result = Encoded(spans=_span_names(task) if positions == "span" else (), notes=list(task.notes))
     for pair in task:
         try:
@@ -124,7 +132,11 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
     if hidden := [pair.row for pair in task if _INVISIBLE.search(f"{pair.clean} {pair.corrupted}")]:
         result.notes.append(f"no-break spaces or control characters are tokenised as typed in row {listing(hidden)}")
     if encoder.shortened:
-        result.notes.append(f"{len(encoder.shortened):,} rows have answers of several tokens, scored on the first")
+        result.notes.append(f"{len(encoder.shortened):,} rows have answers of several tokens, scored on one")
+    if encoder.undecided:
+        result.notes.append(f"{len(encoder.undecided):,} rows leave out answers whose token also starts a wrong one")
+    if unequal := count_unequal(result.examples):
+        result.notes.append(f"{unequal:,} of {len(result.examples):,} pairs differ in length, and are aligned")
     return result
 
 
@@ -147,6 +159,10 @@ def usable_task(task: Task, tokenizer: Any, config: Any, positions: str | None =
     task = task.fit(tokenizer)
     encoded = encode_usable(task, tokenizer, config, positions)
     return replace(task, pairs=tuple(encoded.pairs), origin={**task.origin, "skipped_rows": encoded.skipped_rows(task)})
+
+
+def count_unequal(examples: list[Example]) -> int:
+    return sum("aligned" in example for example in examples)
 
 
 def distinct_prompts(examples: list[Example]) -> list[tuple[int, ...]]:
@@ -186,15 +202,16 @@ class _Encoder:
         self.vocab_size = config.vocab_size
         self.limit = min(MAX_PROMPT_TOKENS, getattr(config, "max_position_embeddings", None) or MAX_PROMPT_TOKENS)
         self.bos = tokenizer.bos_token_id if task.bos else None
-        self.template = ChatTemplate(tokenizer)
+        self.template = ChatTemplate(tokenizer, task.chat_options)
         self.special = set(tokenizer.added_tokens_decoder)
         self.built_in = is_built_in(task)
         self.shortened: set[int] = set()
+        self.undecided: set[int] = set()
         self.unsettled: dict[tuple[str, bool], list[tuple[int, list[int], Ending, str]]] = defaultdict(list)
         self.continuation = cache(lambda ending, answer: continuation(tokenizer, ending, answer))
         self.text_of = cache(lambda token: show(tokenizer, [token])[0])
         self.answer_tokens = cache(self._answer_tokens)
-        self.first_tokens = cache(self._first_tokens)
+        self.compared = cache(self._compared)
 
     def check_ids(self) -> None:
         """Ids from another tokenizer are wrong in every row, so such a file is refused whole."""
@@ -229,9 +246,8 @@ class _Encoder:
         prompt = self._tokens(text[:-1] if trim else text, pair.clean)
         forced = lead + [tokens[0] for tokens in answers[:-1]]
         clean = prompt + forced
-        corrupted = self._corrupted(pair, text, prompt, forced, trim) if self.paired else None
-        if not 0 < len(clean) <= self.limit:
-            raise _UnusableError(f"it has {len(clean):,} tokens, and the limit is {self.limit:,}")
+        self._check_length(clean)
+        corrupted, aligned = self._corrupted(pair, text, prompt, forced, trim) if self.paired else (None, None)
         if (largest := max(clean + (corrupted or []))) >= self.vocab_size:
             raise _UnusableError(f"the model has no embedding for its token {self.text_of(largest)!r}")
         spans = [0] * len(clean)
@@ -240,7 +256,7 @@ class _Encoder:
             spans = spans[: len(clean) - len(answers)] + [len(span_names) - 1] * len(clean)
         if not (exact or self.built_in or self.metric is KL):
             self._note_if_unsettled(pair, respelt, prompt, ending)
-        return {
+        example: Example = {
             "row": pair.row,
             "clean": clean,
             "corrupted": corrupted,
@@ -249,6 +265,11 @@ class _Encoder:
             "wrong_answers": wrong,
             "spans": spans[: len(clean)],
         }
+        return example if aligned is None else example | {"aligned": aligned}
+
+    def _check_length(self, ids: list[int]) -> None:
+        if not 0 < len(ids) <= self.limit:
+            raise _UnusableError(f"it has {len(ids):,} tokens, and the limit is {self.limit:,}")
 
     def doubts(self, rows: int) -> list[list[Doubt]]:
         """For each kind of ending that a fair share of the `rows` have, a sample from all over the task."""
@@ -314,29 +335,60 @@ class _Encoder:
         already_templated = ids and ids[0] in self.special and ids[0] == self.template.first_token
         return ids if already_templated else [self.bos, *ids]
 
-    def _corrupted(self, pair: Pair, text: str, prompt: list[int], forced: list[int], trim: bool) -> list[int]:
+    def _corrupted(
+        self, pair: Pair, text: str, prompt: list[int], forced: list[int], trim: bool
+    ) -> tuple[list[int], list[int] | None]:
+        """Its tokens and, if the prompts differ in length, the corrupted position of each clean one."""
         if not pair.corrupted:
             raise _UnusableError("it has no corrupted prompt")
         other = self._render(pair.corrupted)
-        if pair.continuation is None:
-            clean, corrupted = prompt, self._tokens(other.removesuffix(" ") if trim else other, pair.corrupted)
+        if pair.continuation is not None:
+            text += pair.continuation
+        elif trim:
+            text, other = text[:-1], other.removesuffix(" ")
+        clean = prompt if pair.continuation is None else self._tokens(text, pair.clean)
+        corrupted, aligned, length = self._tokens(other, pair.corrupted), None, len(prompt) + len(forced)
+        if len(clean) == len(corrupted):
+            corrupted = (corrupted + forced)[:length]
         else:
-            clean, corrupted = self._tokens(text + pair.continuation, pair.clean), self._tokens(other, pair.corrupted)
-        if len(clean) != len(corrupted):
-            shown = ["|".join(map(self.text_of, ids[-40:])) for ids in (clean, corrupted)]
-            raise _UnusableError(
-                f"the clean prompt has {len(clean)} tokens and the corrupted one {len(corrupted)} "
-                f"({shown[0]!r}, {shown[1]!r}); choose replacements of equal token length"
-            )
-        corrupted = (corrupted + forced)[: len(prompt) + len(forced)]
+            if pair.continuation is None:
+                self._check_length(corrupted)
+            aligned = align(clean, corrupted, self._spans_on_both(pair, (text, other), (len(clean), len(corrupted))))
+            aligned = [*aligned, *range(len(corrupted), len(corrupted) + len(forced))][:length]
+            corrupted = (corrupted + forced)[: max(aligned) + 1]
+        self._check_length(corrupted)
         if corrupted == prompt + forced:
             raise _UnusableError("the clean and corrupted prompts are the same")
-        return corrupted
+        return corrupted, None if aligned == list(range(len(corrupted))) else aligned
+
+    def _spans_on_both(self, pair: Pair, texts: tuple[str, str], lengths: tuple[int, int]) -> list[Stretches]:
+        """Each named span's positions in the clean and in the corrupted prompt, where both can be told."""
+        if not (pair.spans and pair.corrupted):
+            return []
+        own = in_order(pair.spans)
+        other = pair.corrupted_spans or counterparts(pair.clean, own, pair.corrupted)
+        clean = self._span_positions(pair.clean, own, texts[0], lengths[0])
+        corrupted = self._span_positions(pair.corrupted, other, texts[1], lengths[1])
+        return list(zip(clean, corrupted, strict=True)) if clean and corrupted else []
+
+    def _span_positions(
+        self, prompt: str | Messages, spans: Sequence[Span], text: str, length: int
+    ) -> list[range] | None:
+        """`text` is the rendered prompt, and `length` its number of tokens with any BOS."""
+        rendered = as_rendered(prompt, spans, self._render)
+        if rendered is None:
+            return None
+        offsets = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        numbered, found = list(enumerate(offsets, length - len(offsets))), []
+        for _, first, last in rendered:
+            inside = [position for position, (start, end) in numbered if start < last and end > first]
+            found.append(range(inside[0], inside[-1] + 1) if inside else range(0))
+        return found
 
     def _answers(
         self, pair: Pair, ending: Ending, trim: bool, exact: bool
     ) -> tuple[list[int], list[list[int]], list[list[int]]]:
-        """Bare spaces that join the prompt, then the right and the wrong tokens at each answer position."""
+        """Tokens that join the prompt, then the right and the wrong tokens at each answer position."""
         if not pair.answer:
             return [], [[]], [[]]
         if len(pair.answer) == 1 and (not pair.wrong_answer or self.metric is METRICS["log_prob"]):
@@ -345,29 +397,36 @@ class _Encoder:
         spaced = all(isinstance(a, int) or a.startswith(" ") for a in (pair.answer[0], pair.answer[-1]))
         if spaced and self.task.single_token_sets:
             ending = Ending(" a")  # One tokenisation then serves every row of a long list.
-        lead, right, wrong, shortened = self.first_tokens(pair.answer, pair.wrong_answer, ending, trim, exact)
+        lead, right, wrong, shortened, undecided = self.compared(pair.answer, pair.wrong_answer, ending, trim, exact)
         if shortened:
             self.shortened.add(pair.row)
+        if undecided:
+            self.undecided.add(pair.row)
         return lead, [right], [wrong]
 
-    def _first_tokens(
+    def _compared(
         self, answer: tuple[str | int, ...], wrong_answer: tuple[str | int, ...], *context: Any
-    ) -> tuple[list[int], list[int], list[int], bool]:
-        sets = [[self._split_lead(self.answer_tokens(a, *context)) for a in each] for each in (answer, wrong_answer)]
+    ) -> tuple[list[int], list[int], list[int], bool, bool]:
+        """As `deciding_tokens`; then whether an answer goes on after the scored token, and whether one is left out."""
+        sets = [[self.answer_tokens(a, *context) for a in each] for each in (answer, wrong_answer)]
         if self.task.single_token_sets:
-            sets = [[(lead, ids) for lead, ids in each if not lead and len(ids) == 1] for each in sets]
+            sets = [[ids for ids in each if len(ids) == 1] for each in sets]
         members = sets[0] + sets[1]
         if not sets[0] or (wrong_answer and not sets[1]):
             raise _UnusableError("none of its answers is a single token")
-        if any(lead != members[0][0] for lead, _ in members):
-            raise _UnusableError("only some of its answers start with a bare space token")
-        right, wrong = (list(dict.fromkeys(ids[0] for _, ids in each)) for each in sets)
-        if self.metric is not KL and (shared := set(right) & set(wrong)):
-            raise _UnusableError(
-                f"an answer and a wrong answer both start with {self.text_of(min(shared))!r}; "
-                "move what they share into the prompts, or use the metric 'log_prob'"
-            )
-        return members[0][0], right, wrong, any(len(ids) > 1 for _, ids in members)
+        if wrong_answer and self.metric not in (KL, METRICS["log_prob"]):
+            if (found := deciding_tokens(*sets)) is None:
+                raise _UnusableError(
+                    f"one of the answer {answer[0]!r} and the wrong answer {wrong_answer[0]!r} is the start of the "
+                    "other, so no token decides between them; end the shorter with what follows it, such as a full stop"
+                )
+            lead, right, wrong = found
+        else:
+            lead = members[0][: shared_start(*(self._split_lead(ids)[0] for ids in members))]
+            right, wrong = (list(dict.fromkeys(ids[len(lead)] for ids in each)) for each in sets)
+        scored = {(*lead, token) for token in (*right, *wrong)}
+        undecided = any(tuple(ids[: len(lead) + 1]) not in scored for ids in members)
+        return lead, right, wrong, any(len(ids) > len(lead) + 1 for ids in members), undecided
 
     def _answer_tokens(self, answer: str | int, ending: Ending, trim: bool, exact: bool) -> list[int]:
         if isinstance(answer, int):
@@ -387,11 +446,12 @@ class _Encoder:
 
     def _spans(self, pair: Pair, text: str, length: int, names: tuple[str, ...]) -> list[int]:
         """The span of each prompt token: a named one, or the stretch that follows one."""
-        shift = text.rfind(str(pair.clean).strip()) - (len(pair.clean) - len(str(pair.clean).lstrip()))
-        offsets = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-        labels, gap = ["start"] * (length - len(offsets)), "start"
-        for start, end in offsets:
-            inside = [name for name, first, last in pair.spans if start < last + shift and end > first + shift]
+        found = self._span_positions(pair.clean, pair.spans, text, length)
+        if found is None:
+            raise _UnusableError("the chat template drops or repeats the text of a span")
+        labels, gap = [], "start"
+        for position in range(length):
+            inside = [span[0] for span, positions in zip(pair.spans, found, strict=True) if position in positions]
             if len(set(inside)) > 1:
                 raise _UnusableError(f"the spans {listing(inside)} share a token; a token can be in only one")
             labels.append(inside[0] if inside else gap)

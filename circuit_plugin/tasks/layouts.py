@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import InputError, choose, listing
 from .cells import as_answers, as_literal, as_number, as_prompt, as_span, column_key, flatten
+from .fact_tables import PROBLEM
 from .readers import Records, read_file
 from .task import Pair, Task
 from .tokens import continuation
@@ -44,7 +45,8 @@ _TWO_DIGITS = tuple(f"{year:02}" for year in range(100))
 def to_task(
     name: str, records: Records, columns: Mapping[str, str], folder: Path | None, chosen: set[str], typed: bool
 ) -> Task:
-    """`chosen` has "metric" and "ablation" if the user set them: a role may then be left unfilled.
+    """`chosen` has "metric" and "ablation" if the user set them, and "wrong_answer" if swaps will give those.
+    A role may then be left unfilled.
 
     `typed` says that the source can hold lists, so that none has to be written as text.
     """
@@ -70,13 +72,13 @@ def to_task(
         task = replace(task, metric="logit_diff" if has_wrong else "log_prob")
 
     # A misnamed column must not silently change the metric or the ablation.
-    used = {*roles.values(), "id", "index", "operator", "label" if has_answers else ""}
+    used = {*roles.values(), "id", "index", "operator", PROBLEM, "label" if has_answers else ""}
     spare = [key for key in present if key not in used and not key.startswith(("span:", "unnamed:"))]
     if spare and roles["corrupted"] is None and "ablation" not in chosen:
         raise InputError(_missing("corrupted", name, spare, " To do without, choose the ablation 'mean'."))
     if (spare or has_wrong) and not has_answers and "metric" not in chosen:
         raise InputError(_missing("answer", name, spare or present, " To do without, choose the metric 'kl'."))
-    if spare and task.metric == "log_prob" and "metric" not in chosen:
+    if spare and task.metric == "log_prob" and not chosen & {"metric", "wrong_answer"}:
         raise InputError(_missing("wrong_answer", name, spare, " To do without, choose the metric 'log_prob'."))
     return task
 
@@ -93,6 +95,8 @@ def _pair(row: int, cells: dict[str, Any], roles: Mapping[str, str | None], ids:
     labels = {role: None if value[role] is None else str(value[role]).strip() for role in ("split", "template")}
     split = labels["split"] and ("train" if labels["split"].lower().startswith("train") else labels["split"])
     pair = Pair("", row=row, split=split, template=labels["template"])
+    if cells.get(PROBLEM):
+        return replace(pair, problem=cells[PROBLEM])
     try:
         if roles["clean"] == "context" and isinstance(value["clean"], list):  # feature-circuits lists its tokens
             value["clean"] = "".join(value["clean"])
@@ -107,6 +111,8 @@ def _pair(row: int, cells: dict[str, Any], roles: Mapping[str, str | None], ids:
         if isinstance(pair.clean, str) and "<predict>" in pair.clean:
             pair = _untag(pair)
         spans = {key[5:]: text for key, text in cells.items() if key.startswith("span:")}
+        if isinstance(value["spans"], tuple):  # A template's, which may name one twice.
+            return replace(pair, spans=value["spans"])
         spans.update(as_literal(value["spans"] or {}))
         return replace(pair, spans=tuple(as_span(pair.clean, *span) for span in spans.items() if span[1]))
     except (ValueError, TypeError) as error:

@@ -57,6 +57,18 @@ def kl(logits: Float[Tensor, "answer vocab"], target: Target) -> Float[Tensor, "
     return (model.exp() * (model - logits.log_softmax(-1))).sum(-1)
 
 
+def mistakes(logits: Tensor, target: Target) -> Tensor:
+    """1 where a wrong answer, or with none any other token, is as likely as the best answer."""
+    rivals = torch.where(target.wrong_answer.any(-1, keepdim=True), target.wrong_answer, ~target.answer)
+    right, rival = (logits.masked_fill(~mask, -torch.inf).amax(-1) for mask in (target.answer, rivals))
+    return (right <= rival).to(logits.dtype)
+
+
+def top_token_mistakes(logits: Tensor, target: Target) -> Tensor:
+    right, rival = (logits.masked_fill(mask, -torch.inf).amax(-1) for mask in (~target.answer, target.answer))
+    return (right <= rival).to(logits.dtype)
+
+
 class Metric:
     """A metric function, and what the rest of the project has to know about it."""
 

@@ -21,6 +21,8 @@ ABLATIONS = ("corrupted", "mean", "position-mean", "zero")
 
 type Messages = tuple[tuple[str, str], ...]
 """A conversation, as (role, content)."""
+type Span = tuple[str, int, int]
+"""A named stretch of a prompt: (name, first character, end)."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Pair:
     answer: tuple[str | int, ...] = ()
     """The right answers, as text or as token ids."""
     wrong_answer: tuple[str | int, ...] = ()
-    spans: tuple[tuple[str, int, int], ...] = ()
-    """Named stretches of the clean prompt: (name, first character, end)."""
+    spans: tuple[Span, ...] = ()
+    """Those of the clean prompt."""
     row: int = 0
     """Where the pair stands in its source: a line of a text file, or else a record, counted from 1."""
     split: str | None = None
@@ -40,6 +42,8 @@ class Pair:
     """The clean text from the answer on. Where it is given, `corrupted` includes its own."""
     problem: str | None = None
     """Why the row cannot be used, whatever the model."""
+    corrupted_spans: tuple[Span, ...] = field(default=(), repr=False)
+    """Where the spans are in the corrupted prompt, if it was made by swapping them."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,11 +69,15 @@ class Task:
     """How the pairs were generated and split, for provenance."""
     refit: Callable[[Any], Task] | None = field(default=None, compare=False)
     """For generated pairs and lists of verbs: makes them again, from the words that suit a tokenizer."""
+    only_correct: bool = False
+    """Leave out, and count, the pairs that the model gets wrong."""
+    chat_options: dict[str, Any] = field(default_factory=dict, hash=False)
+    """Variables for the chat template."""
 
     def __post_init__(self) -> None:
         if self.ablation is not None:
             choose("ablation", self.ablation, ABLATIONS)
-        for name in ("bos", "chat", "skip_unusable", "exact_answers"):
+        for name in ("bos", "chat", "skip_unusable", "exact_answers", "only_correct"):
             flag(name, getattr(self, name))
         if not self.spans:
             object.__setattr__(self, "spans", tuple(sorted({span[0] for pair in self.pairs for span in pair.spans})))

@@ -71,9 +71,11 @@ def load_templates(path: Path, size: int, corruption: str | None, seed: int) -> 
     @cache
     def refit(tokenizer: Any) -> Task:
         words, notes = generator.suitable_words(tokenizer)
-        return replace(
-            task, pairs=generator.pairs(size, seed, words, tokenizer), notes=notes, origin=origin | {"size": size}
-        )
+        try:
+            pairs = generator.pairs(size, seed, words, tokenizer)
+        except InputError:
+            pairs, notes = task.pairs, ("too few words are one token for this model, so all are used",)
+        return replace(task, pairs=pairs, notes=notes, origin=origin | {"size": size})
 
     return replace(task, refit=refit)
 
@@ -101,7 +103,7 @@ class _Generator:
             choose("slot", slot, spec.slots)
         for words in self.ranges:
             choose("word list", words.words, self.words)
-        # Corrupted words must be one token to keep the prompts aligned, and answers to be scored whole.
+        # With corrupted words of one token the prompts stay aligned, and such answers are scored whole.
         self.single = {*self.changes, *_slots_in(answer_text + " ".join(self.changes.values()))}
         for slot in reversed(spec.slots):
             self.single |= set(_slots_in(spec.slots[slot]) if slot in self.single else ())
@@ -133,8 +135,7 @@ class _Generator:
                 found[pair.clean, pair.corrupted], misses = replace(pair, row=len(found) + 1), 0
             elif (misses := misses + 1) > 1000:
                 raise InputError(
-                    f"The templates of {self.name} give only {len(found):,} different pairs"
-                    f"{' for this tokenizer' * (tokenizer is not None)}, not {size:,}. "
+                    f"The templates of {self.name} give only {len(found):,} different pairs, not {size:,}. "
                     "Ask for a smaller size, or add words or templates."
                 )
         return tuple(found.values())
@@ -149,10 +150,7 @@ class _Generator:
                 return _fill(source, slots)[0], _fill(source, {k: v[::-1] for k, v in slots.items()})[0]
             taken = drawn.setdefault(source, set())
             if len(taken) >= len(words[source]):
-                raise InputError(
-                    f"{self.name} needs more than the {len(words[source])} of its {len(self.words[source])} "
-                    f"{source} that are one token for this model. Add words, or use a task file."
-                )
+                raise InputError(f"{self.name} needs more than its {len(words[source])} {source}. Add words.")
             while (word := rng.choice(words[source])) in taken:
                 pass
             taken.add(word)

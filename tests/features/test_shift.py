@@ -160,7 +160,11 @@ def test_in_an_audit_editing_the_review_redoes_only_what_follows_it(circuits, fi
     Path("audit.toml").write_text(f'{keys}[shift]\ntrain = "train.csv"\ntest = "test.csv"')
     code, out, err = circuits("audit audit.toml")
     assert code == 0 and "SHIFT waits for decisions" in out, err
-    for name in ("features.shift.node_effects", "features.shift.cards", "methods.discover.discover"):
+    for name in (
+        "features.debiasing.shift.node_effects",
+        "features.debiasing.shift.cards",
+        "methods.discover.discover",
+    ):
         monkeypatch.setattr(f"circuit_plugin.{name}", None)
     assert "0 of 1" in circuits("audit audit.toml")[2]
     for removed, worst in [(GENDER, 1), (["r0.f3"], 0), (GENDER, 1)]:

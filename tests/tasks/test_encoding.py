@@ -74,11 +74,9 @@ def test_a_bare_space_piece_joins_the_prompt():
     assert show(tokenizer, example["answers"][0] + example["wrong_answers"][0]) == ["5", "6"]
 
 
-def test_unequal_pairs_stop_the_run_even_when_their_padded_widths_agree():
-    rows = [PAIR, {**PAIR, "corrupted": "When Anna met the John"}, {**PAIR, "clean": "When Mary met the John"}]
-    with pytest.raises(
-        InputError, match=r"(?s)row 2: .* 5 tokens .* 6 .*When\| Anna\| met\| the.*row 3: .*skip_unusable"
-    ):
+def test_unusable_rows_stop_the_run_unless_they_are_skipped():
+    rows = [PAIR, {**PAIR, "corrupted": PAIR["clean"]}, {**PAIR, "answer": None}]
+    with pytest.raises(InputError, match=r"(?s)row 2: .* the same.*row 3: .*skip_unusable"):
         cp.discover(tiny.model(), cp.load_task(rows), "eap")
     result = cp.evaluate(tiny.model(), cp.load_task(rows, skip_unusable=True), cp.Circuit.empty(tiny.model()))
     assert (result.pairs, result.skipped, result.provenance["task"]["skipped_rows"]) == (1, 2, [2, 3])
@@ -91,7 +89,7 @@ def test_unequal_pairs_stop_the_run_even_when_their_padded_widths_agree():
         ({"corrupted": ""}, "no corrupted prompt"),
         ({"clean": " "}, "clean prompt is empty"),
         ({"answer": None}, "no `answer`"),
-        ({"wrong_answer": " Mary Anna"}, "both start with ' Mary'"),
+        ({"wrong_answer": " Mary Anna"}, "is the start of the other"),
         ({"clean": "Mary" + " a" * 70, "corrupted": "Anna" + " a" * 70}, "limit is 64"),
         ({"clean": "a" * 10**6}, "1,000,000 characters"),
         ({"answer": "['Mary', 'Tom']"}, "looks like a list"),

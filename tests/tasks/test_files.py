@@ -78,7 +78,7 @@ def test_tables_in_memory_and_parquet(tmp_path):
 
 
 def test_skipping_a_record_keeps_the_others_on_its_line(tmp_path):
-    text = " ".join(map(json.dumps, [*ROWS, {**ROWS[0], "corrupted": "so"}]))
+    text = " ".join(map(json.dumps, [*ROWS, {**ROWS[0], "corrupted": ROWS[0]["clean"]}]))
     usable = usable_task(loaded(tmp_path, "a.jsonl", text, skip_unusable=True), tiny.tokenizer(), tiny.model().config)
     assert content(usable) == content(cp.load_task(ROWS))
 

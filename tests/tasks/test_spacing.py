@@ -66,10 +66,10 @@ def after(ending, typed="{}", count=8, **options):
 @pytest.fixture
 def asked(monkeypatch):
     """The number of prompts in each question that is put to a model."""
-    sizes, score = [], spelling.log_probs
-    monkeypatch.setattr("circuit_plugin.runner.experiment._LOG_PROBS", {})
+    sizes, score = [], spelling.plain_scores
+    monkeypatch.setattr("circuit_plugin.runner.experiment._PLAIN_SCORES", {})
     monkeypatch.setattr(
-        "circuit_plugin.runner.experiment.log_probs",
+        "circuit_plugin.runner.experiment.plain_scores",
         lambda worker, state: sizes.append(len(worker.examples)) or score(worker, state),
     )
     return sizes
@@ -126,8 +126,8 @@ def test_a_random_model_prefers_fewer_tokens_but_stops_nothing(family, asked):
     for name in tiny.NAMES:
         with Experiment(model, cp.load_task([{"clean": "When (", "answer": name}], ablation="zero")) as experiment:
             ((doubt,),) = experiment.encoded.doubts
-            spelling.refuse_unlikely_spelling("names", [[doubt]], model.tokenizer, experiment._log_probs)
+            spelling.refuse_unlikely_spelling("names", [[doubt]], model.tokenizer, experiment._plain_scores)
             examples = [spelling._example(doubt, ids) for ids in (doubt.scored_ids, doubt.other_ids)]
-            scored, other = experiment._log_probs(examples)
+            scored, other = experiment._plain_scores(examples)
             prefers_other += other - scored > 5
     assert len(asked) == len(tiny.NAMES) and prefers_other > 5

@@ -89,8 +89,7 @@ def test_only_words_that_suit_the_tokenizer_are_kept_and_counted():
     assert not {pair.clean for pair in train} & {pair.clean for pair in test}
     assert train.notes == ("10 of 90 names suit the tokenizer",)
     assert cp.discover(tiny.model(), train[:3], "eap").provenance["task"]["notes"] == list(train.notes)
-    with pytest.raises(InputError, match="one token for this model"):
-        cp.load_task("greater-than").fit(tiny.tokenizer("pieces"))
+    assert "all are used" in cp.load_task("greater-than").fit(tiny.tokenizer("pieces")).notes[0]
 
 
 TEMPLATE = """

@@ -133,6 +133,8 @@ class AuditFile:
         return self.home / Path(text).expanduser()
 
     def _load_task(self, source: str, options: dict[str, Any]) -> Task:
+        if options.get("only_correct"):
+            raise InputError("An audit tests every checkpoint on the same pairs. Leave out `only_correct`.")
         path = self.file(source)
         by_name = source in builtin_tasks() or not (path.suffix or path.exists())
         return load_task(source if by_name else path, **{"seed": self.settings.seed, **options})
@@ -157,7 +159,10 @@ class AuditFile:
 def _task_key(task: Task) -> str:
     origin = task.origin.copy()
     origin.pop("columns", None)  # Only what they hold counts.
-    return digest(asdict(replace(task, refit=None, pairs=(), origin=origin)), repr(task.pairs))
+    settings = asdict(replace(task, refit=None, pairs=(), origin=origin))
+    # Stored findings know their task by this key, so a setting that is not in use must leave it as it is.
+    unused = {name for name in ("only_correct", "chat_options") if not settings[name]}
+    return digest({name: value for name, value in settings.items() if name not in unused}, repr(task.pairs))
 
 
 def _entries(entries: list[Any], key: str) -> list[tuple[str, dict[str, Any]]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...engine.ablation import MEANS
 from ...engine.basis import Basis
 from ...engine.site_names import layer_and_kind
-from ...engine.sites import ordinary_rows, read_sites, run_sites, whole_batch
+from ...engine.sites import ordinary_rows, read_corrupted_sites, run_sites, whole_batch
 
 if TYPE_CHECKING:
     import numpy as np
@@ -103,7 +103,7 @@ class FeatureWorker:
         """The sites' values on the corrupted prompts, if the ablation needs them."""
         if self.setup["ablation"] != "corrupted":
             return {}
-        return read_sites(self.net, whole_batch(self.net, examples, "corrupted"), list(self.bases))
+        return read_corrupted_sites(self.net, self.batch(examples), list(self.bases))
 
     def ablated(
         self, site: str, batch: Batch, x: Tensor, references: dict[str, Tensor]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...engine.ablation import MEANS
-from ...engine.sites import read_sites, whole_batch
+from ...engine.sites import read_corrupted_sites, read_sites
 from ...errors import InputError, choose, listing
 from ...runner.means import refuse_own_values
 from ...tasks.task import ABLATIONS
@@ -103,10 +103,10 @@ def _add_up(worker: Worker, state: State, setup: FeatureSetup) -> Iterator[None]
     count = max(len(example["clean"]) for example in worker.examples) if by_position else features.n_groups
 
     def work(examples: list[Any]) -> dict[str, torch.Tensor]:
-        batch = whole_batch(worker.net, examples, "corrupted" if worker.real else "clean")
+        batch, read = features.batch(examples), read_corrupted_sites if worker.real else read_sites
         rows = torch.nn.functional.one_hot(features.mean_rows(batch), count).T * features.ordinary(batch)
         sums = {"counts": rows.sum(1).to(worker.net.dtype)}
-        for site, x in read_sites(worker.net, batch, list(features.bases)).items():
+        for site, x in read(worker.net, batch, list(features.bases)).items():
             sums |= {f"{site} x": rows.to(x) @ x, f"{site} c": rows.to(x) @ features.bases[site].strengths(x)}
         return sums
 
