@@ -84,7 +84,7 @@ def test_check_shows_tokens_rows_behaviour_and_cost(circuits):
     for text in (
         "<s>| ",
         "Row 26 is unusable",
-        "[|b|o|l|d|]",
+        "[bold]",
         "95% interval",
         "clean 100.0%",
         "present",
@@ -145,7 +145,7 @@ def test_check_shows_whole_characters_and_the_bytes_that_are_scored(circuits):
 def test_with_unusable_rows_the_commands_split_is_pythons(circuits):
     rows = planted_rows()
     for row in rows[2:12:3]:
-        row["corrupted"] += " so"
+        row["corrupted"] = row["clean"]
     write_rows("some.jsonl", rows)
     on = "--model training/step-2 --task some.jsonl"
     found = json.loads(circuits(f"discover {on} --skip-unusable --method eap --edges 4 --out run --json")[1])

@@ -219,7 +219,8 @@ class Experiment:
             self._check_spelling()
             alone = [unscored(x["clean"], x["clean"], x["positions"]) for x in self.examples]
             for own, example in zip(alone, self.examples, strict=True):
-                own.update(row=example["row"], answers=example["answers"], wrong_answers=example["wrong_answers"])
+                own["row"], own["answers"] = example["row"], example["answers"]
+                own["wrong_answers"] = example["wrong_answers"]
             right = self._plain_scores(alone, Metric(mistakes)) == 0
         if not right.any():
             raise InputError(f"{self.model.name} gets no pair of {task.name} right. Look at `circuits check`.")

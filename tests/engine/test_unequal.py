@@ -100,7 +100,7 @@ def test_searches_measure_what_evaluation_does(granularity, positions):
 def test_every_method_runs(method):
     quick = {
         "learned": {"effort": 0.05},
-        "edge-pruning": {"steps": 80, "edges": 40},
+        "edge-pruning": {"steps": 300, "edges": 30},
         "subnetwork-probing": {"steps": 5},
     }
     model, task = tiny.model(), mixed(4)
