@@ -20,9 +20,7 @@ def write_files(folder):
     shapes = {
         GPT2: tiny.module("gpt2", n_layer=12, n_head=12),  # GPT-2's own graph, for the names of its heads.
         PYTHIA: tiny.module("neox-parallel", num_hidden_layers=5),
-        "path/to/gpt-neo": tiny.build(
-            "gpt_neo", {"hidden_size": 24, "num_layers": 2, "num_heads": 4, "attention_types": [[["global"], 2]]}
-        ),
+        "path/to/xglm": tiny.build("xglm", {"d_model": 24, "num_layers": 2, "attention_heads": 4, "ffn_dim": 40}),
     }
     with torch.no_grad():
         shapes[PYTHIA].get_output_embeddings().weight *= 20  # Sure of its predictions, as `find_behaviours` needs.

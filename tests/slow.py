@@ -12,7 +12,7 @@ import torch
 from circuit_plugin.tasks.alignment import align
 
 
-def run(model, ids, weight=None, ablated=None, idle=()):
+def run(model, ids, weight=None, ablated=None, idle=(), gradients=False):
     """Logits at every position, and each sender's output.
 
     `weight(sender, receiver)` is the share of the sender's own output that an edge carries, as a number or
@@ -46,12 +46,17 @@ def run(model, ids, weight=None, ablated=None, idle=()):
 
     def add_layer(index, block):
         norm = block.get_submodule(layout.attention_norm) if layout.attention_norm else torch.nn.Identity()
-        out = block.get_submodule(layout.attention_out)
+        out = block.get_submodule(layout.other_attention_out if hasattr(block, "linear_attn") else layout.attention_out)
         owner = "h" if graph.n_kv_heads == graph.n_heads else "kv"
-        units = [f"a{index}.h{head}<q>" for head in range(graph.n_heads)]
-        units += [f"a{index}.{owner}{head}<{kind}>" for kind in "kv" for head in range(graph.n_kv_heads)]
+        inputs = [f"a{index}.h{head}<q>" for head in range(graph.n_heads)]
+        inputs += [f"a{index}.{owner}{head}<{kind}>" for kind in "kv" for head in range(graph.n_kv_heads)]
         if layout.qkv_layout == "interleaved":
-            units = [f"a{index}.h{head}<{kind}>" for head in range(graph.n_heads) for kind in "qkv"]
+            size, inputs = graph.n_heads // graph.n_kv_heads, []
+            for group in range(graph.n_kv_heads):
+                inputs += [f"a{index}.h{group * size + head}<q>" for head in range(size)]
+                inputs += [f"a{index}.{owner}{group}<{kind}>" for kind in "kv"]
+        if layout.attention_inputs == "projection":
+            inputs = [f"a{index}<{kind}>" for kind in "qkv"]
 
         def note_residual(x):
             seen["residual"] = x
@@ -59,11 +64,13 @@ def run(model, ids, weight=None, ablated=None, idle=()):
 
         before(block.get_submodule(layout.attention_norm or layout.qkv[0]), note_residual)
         kinds = ["qkv"] if len(layout.qkv) == 1 else "qkv"
-        for path, kind in zip(layout.qkv, kinds, strict=True):
-            mine = [unit for unit in units if unit[-2] in kind]
+        if layout.attention_inputs == "layer":
+            before(norm, lambda x: read(f"a{index}", x))
+        for path, kind in zip(layout.projections, kinds, strict=False):
+            mine = [name for name in inputs if name[-2] in kind]
 
             def project(_, __, projection=block.get_submodule(path), mine=mine):  # noqa: B008
-                whole = [quietly(projection, quietly(norm, read(unit, seen["residual"]))) for unit in mine]
+                whole = [quietly(projection, quietly(norm, read(name, seen["residual"]))) for name in mine]
                 return torch.cat([each.chunk(len(mine), -1)[slot] for slot, each in enumerate(whole)], -1)
 
             after(block.get_submodule(path), project)
@@ -89,13 +96,18 @@ def run(model, ids, weight=None, ablated=None, idle=()):
             before(first, lambda x: read(f"m{index}", x))
         else:
             before(first, lambda _: quietly(norm, read(f"m{index}", seen["residual"])))
-        after(last, lambda _, y: outputs.update({f"m{index}": y.reshape(len(ids), -1) * scale}))
+        after(
+            last,
+            lambda _, y: outputs.update(
+                {f"m{index}": (y[0] if isinstance(y, tuple) else y).reshape(len(ids), -1) * scale}
+            ),
+        )
 
     for index, block in enumerate(hf.get_submodule(layout.blocks)):
         add_layer(index, block)
     before(hf.get_submodule(layout.final_norm), lambda x: read("logits", x))
     try:
-        with torch.no_grad():
+        with torch.set_grad_enabled(gradients):
             return hf(torch.tensor([ids]), use_cache=False).logits[0], outputs
     finally:
         for hook in hooks:
@@ -174,3 +186,15 @@ def derivative(model, task, directions, step, ablation="corrupted"):
         return measure(model, task, lambda _, u, v: 1 + size * directions.get(f"{u}->{v}", 0), ablation)[0].mean()
 
     return (at(step) - at(-step)) / (2 * step)
+
+
+def gradient(model, task, edge):
+    """That derivative for one edge, by autograd. A step could make a router choose other experts."""
+    share, total = torch.ones((), requires_grad=True), 0
+    for pair in task:
+        ablated = ablated_outputs(model, task, pair, "corrupted")
+        weight = lambda u, v: share if f"{u}->{v}" == edge else 1  # noqa: E731
+        logits = run(model, ids(model, pair.clean), weight, ablated, gradients=True)[0][-1]
+        right, wrong = (ids(model, answer[0])[1] for answer in (pair.answer, pair.wrong_answer))
+        total += torch.autograd.grad(logits[right] - logits[wrong], share)[0].item()
+    return total / len(task)

@@ -40,6 +40,10 @@ def tokenizer(style="bytes", bos="has"):
 _BASE = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 40}
 _GROUPED = {**_BASE, "num_key_value_heads": 2, "head_dim": 8}
 _EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_FALCON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6}
+_LATENT |= {"v_head_dim": 5, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LINEAR = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 4, "linear_value_head_dim": 6}
 _SMALL = {"n_embd": 24, "n_layer": 2, "n_head": 4}
 
 FAMILIES = {
@@ -58,6 +62,41 @@ FAMILIES = {
     "gemma2": ("gemma2", {**_GROUPED, "sliding_window": 3, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", {**_GROUPED, "sliding_window": 3}),
     "exaone4": ("exaone4", {**_GROUPED, "sliding_window": 3, "sliding_window_pattern": 2}),
+    "olmo2": ("olmo2", {**_BASE, "num_key_value_heads": 2}),
+    "olmo3": ("olmo3", {**_BASE, "num_key_value_heads": 2, "sliding_window": 3}),
+    "olmoe": ("olmoe", {**_BASE, "num_experts": 3, "num_experts_per_tok": 2}),
+    "gpt-neo": (
+        "gpt_neo",
+        {
+            "hidden_size": 24,
+            "num_layers": 2,
+            "num_heads": 4,
+            "attention_types": [[["global", "local"], 1]],
+            "window_size": 3,
+        },
+    ),
+    "falcon-7b": ("falcon", _FALCON),
+    "falcon-40b": ("falcon", {**_FALCON, "new_decoder_architecture": True, "num_kv_heads": 2}),
+    "falcon-rw": ("falcon", {**_FALCON, "multi_query": False, "parallel_attn": False, "alibi": True, "bias": True}),
+    "bloom": ("bloom", {"hidden_size": 24, "n_layer": 2, "n_head": 4}),
+    "cohere": (
+        "cohere",
+        {**_BASE, "hidden_size": 32, "num_key_value_heads": 2, "use_qk_norm": True, "logit_scale": 0.5},
+    ),
+    "glm4": ("glm4", _GROUPED),
+    "gpt-oss": ("gpt_oss", {**_GROUPED, "num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 3}),
+    "llama4": (
+        "llama4_text",
+        {
+            **_GROUPED,
+            "num_local_experts": 3,
+            "intermediate_size_mlp": 40,
+            "interleave_moe_layer_step": 2,
+            "no_rope_layer_interval": 2,
+        },
+    ),
+    "deepseek-v3": ("deepseek_v3", {**_BASE, **_LATENT, "n_routed_experts": 4, "first_k_dense_replace": 1}),
+    "qwen3.5": ("qwen3_5_text", {**_GROUPED, **_LINEAR, "layer_types": ["linear_attention", "full_attention"]}),
     "granite": (
         "granite",
         {**_GROUPED, "residual_multiplier": 0.22, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
@@ -70,11 +109,15 @@ FAMILIES = {
 
 
 def build(model_type, settings, dtype=torch.float32, seed=0):
-    """Weights large enough for every edge to matter, with gains away from 1 and biases away from 0."""
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     config = transformers.AutoConfig.for_model(model_type, **{**ids, **settings})
     # The default kernel for experts has no float64.
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    return randomised(model, dtype, seed)
+
+
+def randomised(model, dtype=torch.float32, seed=0):
+    """Weights large enough for every edge to matter, with gains away from 1 and biases away from 0."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in model.parameters():

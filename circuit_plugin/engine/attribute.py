@@ -39,8 +39,8 @@ class Gradients:
 
     def __init__(self, net: Network, batch: Batch, steps: int, rules: Rules) -> None:
         self.net, self.rows, self.rules, self.step = net, batch.n_live, rules, 0
-        n_layers, d_head = len(net.layers), net.layers[0].d_head
-        self.at_qkv = net.buffer("at qkv", n_layers, self.rows, net.n_qkv, d_head).zero_()
+        n_layers, width = len(net.layers), net.layers[0].qkv_width
+        self.at_qkv = net.buffer("at qkv", n_layers, self.rows, net.n_qkv, width).zero_()
         """The formula's s g."""
         self.at_others = net.buffer("at others", n_layers + 1, self.rows, net.d_model).zero_()
         """At each MLP's input, then at that of the logits."""
@@ -176,7 +176,7 @@ class _Contraction(GivenOutputs):
     @override
     def qkv(self, layer: Layer, stream: Any) -> None:
         at_vectors = self.gradients.at_qkv[layer.index, self.chosen].to(self.dtype).transpose(0, 1)
-        at_inputs = batched(at_vectors, layer.folded(self.dtype))
+        at_inputs = layer.at_inputs(at_vectors)
         self.to_qkv[:stream, layer.index] += linear(self.deltas[:stream].flatten(1), at_inputs.flatten(1))
 
     @override

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .cpu import batched
 from .nnsight_internals import module_of
 from .norm import PLAIN, Norm
 from .projections import effective_weights, wide
@@ -51,7 +52,8 @@ class Layer:
     def __init__(self, block: Any, index: int, layout: Layout, like: Tensor, products: FrozenProducts) -> None:
         self.block, self.index, self.products, self.parallel = block, index, products, layout["parallel"]
         self.n_heads, self.n_kv_heads = layout["n_heads"], layout["n_kv_heads"]
-        self.n_qkv = self.n_heads + 2 * self.n_kv_heads
+        self.n_qkv, self.n_queries = layout["n_qkv"], self.n_heads
+        """Its inputs for attention, and how many of the first affect only their own position."""
         self.first_sender = 1 + index * (self.n_heads + 1)
         """The number of its first head. Its other heads follow, then its MLP."""
         self.first_receiver = index * (self.n_qkv + 1)
@@ -62,21 +64,16 @@ class Layer:
         like = like.to(self.device)
         self.attention, self.mlp = Sublayer(block, layout["attention"], like), Sublayer(block, layout["mlp"], like)
         self.mlp_shares_norm = self.mlp.entry is self.attention.entry
-        self.out = block.get(layout["attention_out"])
+        outs = [path for path in layout["attention_outs"] if hasattr(module_of(block), path.partition(".")[0])]
+        self.out = block.get(outs[0])
         self.attention.norm_before.measure()
         self.attention.norm_after.measure()
-        self.widths = self._read_projections(like)
-        self.d_head = sum(self.widths) // self.n_qkv
-
-        # slots[number] is where the model's own projections put that q, k or v vector.
-        self.slots = list(range(self.n_qkv))
-        self.interleaved = layout["qkv_layout"] == "interleaved"
-        if self.interleaved:
-            groups = torch.arange(self.n_qkv).view(self.n_kv_heads, -1)
-            self.slots = torch.cat([groups[:, :-2].flatten(), groups[:, -2], groups[:, -1]]).tolist()
-        self.numbers_by_slot = sorted(range(self.n_qkv), key=self.slots.__getitem__)
+        self.mlp_returns_more = layout["mlp_returns_more"] and isinstance(
+            self.mlp.modules[-1](like.new_zeros(1, 1, like.shape[-1])), tuple
+        )
         self._kept: dict[str, Tensor] = {}
-        self._arrange(like)
+        self._read_inputs(layout, like)
+        self._read_output(like.new_zeros(self.n_heads * self.d_head))
 
     def local(self, x: Tensor) -> Tensor:
         """As the layer's own modules take it."""
@@ -111,11 +108,16 @@ class Layer:
             self.attention.entry.skip(blank)
         for projection, part in zip(self.attention.modules, qkv.flatten(1).split(self.widths, -1), strict=True):
             projection.skip(batch.spread(part))  # A tensor of its own, which the model may change in place.
+        return self._read_heads(batch, blank, rows)
+
+    def _read_heads(self, batch: Batch, blank: Tensor, rows: int) -> Float[Tensor, "row head d_head"]:
         heads = self.out.input
         self.out.skip(blank)
-        own_norm = self.mlp.norm_before.is_present and not self.mlp_shares_norm
+        # A parallel block may have run its MLP's norm already.
+        own_norm = self.mlp.norm_before.is_present and not self.parallel
         for module in [self.mlp.entry] * own_norm + self.mlp.modules:
-            module.skip(module.input)
+            is_tuple = self.mlp_returns_more and module is self.mlp.modules[-1]
+            module.skip((module.input, None) if is_tuple else module.input)
         return batch.gather(heads.reshape(-1, self.n_heads, self.d_head), rows)
 
     def attention_output(self, heads: Float[Tensor, "token head d_head"]) -> Float[Tensor, "token d_model"]:
@@ -128,7 +130,7 @@ class Layer:
         with self.products:
             for module in self.mlp.modules:
                 x = module(x)
-        return x[0]
+        return (x[0] if self.mlp_returns_more else x).flatten(0, -2)
 
     def added(self, sublayer: Sublayer, own: Tensor, rules: Rules = PLAIN) -> Float[Tensor, "token d_model"]:
         """What a sublayer adds to the residual stream, if this is its own output."""
@@ -184,13 +186,31 @@ class Layer:
 
         return self._derived(f"folded {dtype}", fold)
 
+    def at_inputs(self, at_vectors: Float[Tensor, "qkv token d_head"]) -> Float[Tensor, "qkv token d_model"]:
+        """Gradients at the q, k and v vectors, taken back to the norm's scale."""
+        return batched(at_vectors, self.folded(at_vectors.dtype))
+
+    def _read_inputs(self, layout: Layout, like: Tensor) -> None:
+        self.widths = self._read_projections(like)
+        self.d_head = self.qkv_width = sum(self.widths) // self.n_qkv
+        # slots[number] is where the model's own projections put that q, k or v vector.
+        self.slots = list(range(self.n_qkv))
+        self.interleaved = layout["qkv_layout"] == "interleaved"
+        if self.interleaved:
+            groups = torch.arange(self.n_qkv).view(self.n_kv_heads, -1)
+            self.slots = torch.cat([groups[:, :-2].flatten(), groups[:, -2], groups[:, -1]]).tolist()
+        self.numbers_by_slot = sorted(range(self.n_qkv), key=self.slots.__getitem__)
+        self._arrange()
+
+    def _read_output(self, like: Tensor) -> None:
+        self.out_weight, self.out_bias = effective_weights(self.out, like)
+
     def _read_projections(self, like: Tensor) -> list[int]:
         """Give the width of each of the q, k and v projections."""
         self.projections = [effective_weights(module, like) for module in self.attention.modules]
         return [len(weight) for weight, _ in self.projections]
 
-    def _arrange(self, like: Tensor) -> None:
-        self.out_weight, self.out_bias = effective_weights(self.out, like.new_empty(self.n_heads * self.d_head))
+    def _arrange(self) -> None:
         by_slot = [part for weight, _ in self.projections for part in weight.split(self.d_head)]
         self.qkv_weights = [by_slot[slot] for slot in self.slots]
         biases = torch.cat([bias for _, bias in self.projections])

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from transformers.activations import NewGELUActivation
 
+from .coarse import layer_class
 from .cpu import FrozenProducts, attention_kernel, empty_bytes, has_bfloat16
 from .layer import Layer
 from .nnsight_internals import module_of
 from .norm import PLAIN, Norm
 from .projections import Widened, stored_weights, wide
-from .sandbox import SandboxedLayer, passes_gradients
+from .sandbox import passes_gradients
 from .torch_internals import hooks_of
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Network:
         self.final_norm = model.get(layout["final_norm"])
         self.unembedding = model.get(layout["unembedding"])
         self.n_heads = layout["n_heads"]
-        self.n_qkv = self.n_heads + 2 * layout["n_kv_heads"]
+        self.n_qkv = layout["n_qkv"]
         self.n_senders, self.n_receivers = layout["valid"].shape
         self.buffers: dict[str, Tensor] = {}
         self.cpu_bfloat16 = self.autocasts = False
@@ -101,7 +102,7 @@ class Network:
         self.unpacked = FrozenProducts(module_of(self.model), None)
         attention = self.layout["attention"]
         self.gradients = passes_gradients(self.blocks[0].get(attention["norm_before"] or attention["modules"][0]), like)
-        kind = Layer if self.gradients else SandboxedLayer
+        kind = layer_class(self.layout, sandboxed=not self.gradients)
         self.layers = [kind(block, index, self.layout, like, self.products) for index, block in enumerate(self.blocks)]
         self.returns_tuple = isinstance(self.blocks[0].output, tuple)
         self.bypass(self.layers[1:])

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 class Step:
     """One layer's share of a plan. `everywhere` is false for work that only the answer rows need."""
 
-    def __init__(self, senders: np.ndarray, receivers: np.ndarray, n_heads: int) -> None:
+    def __init__(self, senders: np.ndarray, receivers: np.ndarray, n_queries: int) -> None:
         # Row 0 of each table says what the other rows need, and row 1 what the answer rows need.
         self.heads: list[int] = np.flatnonzero(senders[1, :-1]).tolist()
         self.heads_everywhere = bool(senders[0, :-1].any())
         self.mlp, self.mlp_everywhere = bool(senders[1, -1]), bool(senders[0, -1])
         qkv = np.flatnonzero(receivers[1, :-1])
-        only_at_answers = (qkv < n_heads) & (not self.heads_everywhere)
+        only_at_answers = (qkv < n_queries) & (not self.heads_everywhere)
         groups = [(qkv[only_at_answers].tolist(), False), (qkv[~only_at_answers].tolist(), True)]
         self.qkv: list[tuple[list[int], bool]] = [group for group in groups if group[0]]
 
@@ -43,7 +43,7 @@ class Plan:
             Step(
                 senders[:, layer.first_sender :][:, : layer.n_heads + 1],
                 receivers[:, layer.first_receiver :][:, : layer.n_qkv + 1],
-                layer.n_heads,
+                layer.n_queries,
             )
             for layer in net.layers
         ]

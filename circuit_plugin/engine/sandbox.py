@@ -37,8 +37,12 @@ class SandboxedLayer(Layer):
         return [projection(like[:1, :1]).shape[-1] for projection in self.attention.modules]
 
     @override
-    def _arrange(self, like: Tensor) -> None:
-        self.out_bias = self.out(like.new_zeros(1, 1, self.n_heads * self.d_head))[0, 0]
+    def _arrange(self) -> None:
+        pass
+
+    @override
+    def _read_output(self, like: Tensor) -> None:
+        self.out_bias = self.out(like[None, None])[0, 0]
 
     @override
     def _qkv(self, normed: Tensor) -> list[Tensor]:

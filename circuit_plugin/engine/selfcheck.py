@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import TYPE_CHECKING, override
 
 import numpy as np
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 NOT_FINITE = "its own logits are not finite"
 COUPLED_HEADS = "one head's q, k or v input reaches other heads"
+LINKED_LAYERS = "one layer's attention reads another's, past the residual stream"
 
 
 def fault_of(
@@ -104,28 +106,40 @@ def _check_norms(net: Network, run: Run, tolerance: float) -> str | None:
 
 
 def _check_heads(net: Network, batch: Batch, run: Run) -> str | None:
-    """In every layer, changing one q, k or v vector must change its own head, or group of heads, alone."""
+    """Changing a layer's inputs must change that layer alone, and one q, k or v its own head or group of heads."""
     n_kv_heads = net.layout["n_kv_heads"]
     group = net.n_heads // n_kv_heads
     generator = torch.Generator().manual_seed(0)
     qkv, other = torch.randn(2, *run.qkv[0].shape, generator=generator).to(run.qkv[0])
 
-    def attend(values: Tensor) -> Tensor:
+    def attend(values: list[Tensor]) -> list[Tensor]:
         def forward() -> list[Tensor]:
             net.take_input()
-            return [layer.attend(batch, layer.local(values), batch.n_rows).cpu() for layer in net.layers]
+            inputs = zip(net.layers, values, strict=True)
+            return [layer.attend(batch, layer.local(x), batch.n_rows).cpu() for layer, x in inputs]
 
-        return torch.stack(net.trace(batch.clean, forward))
+        return net.trace(batch.clean, forward)
 
-    before = attend(qkv)
+    def moved_heads(values: list[Tensor]) -> list[list[int]]:
+        moved = [(new != old).any(dim=(0, 2)) for new, old in zip(attend(values), before, strict=True)]
+        return [np.flatnonzero(each.numpy()).tolist() for each in moved]
+
+    count = len(net.layers)
+    before = attend([qkv] * count)
+    # For any earlier and later layer, one of these rounds changes the first and not the second.
+    for bit in range((count - 1).bit_length()):
+        kept = [bool(index >> bit & 1) for index in range(count)]
+        if any(compress(moved_heads([qkv if same else other for same in kept]), kept)):
+            return LINKED_LAYERS
+    if net.layout["attention_inputs"] != "head":
+        return None
     owners = {net.n_heads - 1: [net.n_heads - 1], net.n_heads: list(range(group))}
     owners[net.n_heads + n_kv_heads] = list(range(group))
     for number, expected in owners.items():
         changed = qkv.clone()
         changed[:, number] = 3 * other[:, number]  # Another size too, which a norm across heads would pass on.
-        for moved in (attend(changed) != before).any(dim=(1, 3)).numpy():
-            if np.flatnonzero(moved).tolist() != expected:
-                return COUPLED_HEADS
+        if any(heads != expected for heads in moved_heads([changed] * count)):
+            return COUPLED_HEADS
     return None
 
 

@@ -13,11 +13,11 @@ from torch import Tensor
 from ..engine.batch import Batch
 from ..engine.cpu import memory_available
 from ..errors import InputError, choose, whole_number
-from ..models.architecture import candidates
+from ..models.families import candidates
 from ..models.loading import has_weights, load_config, load_tokenizer, placement, weight_bytes, weightless
 from ..plugin.loading import load
 from ..runner.cost import Cost, estimate
-from ..runner.experiment import Experiment, check_inputs
+from ..runner.experiment import Experiment, check_inputs, graph_notes
 from ..runner.memory import token_bytes
 from ..tasks.encoding import Encoded, Example, encode
 from ..tasks.metrics import Metric, find_metric, mistakes, top_token_mistakes
@@ -137,7 +137,7 @@ def check(
         ablation,
         len(lengths),
         encoded.unusable,
-        encoded.notes + notes,
+        encoded.notes + notes + graph_notes(graph),
         [_sample(example, tokenizer, encoded.spans) for example in _shown(encoded.examples)],
         _behaviour(Experiment(model, replace(task, skip_unusable=True, only_correct=False))) if measured else None,
         estimate(module, graph, lengths, ablation == "corrupted", device, itemsize),

@@ -62,6 +62,7 @@ def _other_heads(graph: Graph, rng: np.random.Generator) -> tuple[np.ndarray, np
         groups = _moved(n_groups, rng)
         heads = np.concatenate([group * (n_heads // n_groups) + _moved(n_heads // n_groups, rng) for group in groups])
         inputs = [*heads, *(n_heads + groups), *(n_heads + n_groups + groups), graph.n_qkv]
+        inputs = inputs if graph.attention_inputs == "head" else list(range(graph.n_qkv + 1))
         senders.append(1 + layer * (n_heads + 1) + np.array([*heads, n_heads]))
         receivers.append(layer * (graph.n_qkv + 1) + np.array(inputs))
     receivers.append(np.array([len(graph.receiver_of) - 1]))

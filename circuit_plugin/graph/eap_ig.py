@@ -150,6 +150,8 @@ def _config(circuit: Circuit) -> dict[str, Any]:
 
 
 def _ungrouped(graph: Graph) -> Graph:
+    if graph.attention_inputs != "head":
+        raise InputError(f"That format gives each head its own inputs, and this model has {graph}. Export a table.")
     return replace(graph, n_kv_heads=graph.n_heads, coupled=False)
 
 

@@ -4,6 +4,8 @@ Senders write to the residual stream: `input`, heads (`a9.h9`) and MLPs (`m3`). 
 head's q, k and v inputs (`a8.h6<v>`), the MLPs and `logits`. An edge joins a sender to any later
 receiver. Under grouped-query attention, k and v belong to the key-value head (`a8.kv2<v>`).
 
+Where attention's inputs cannot be split by head, a layer has one for each projection (`a3<q>`), or a single one (`a3`).
+
 A coarser granularity ties the edges of that finest graph together. With positions, every edge exists
 once for each span, and its name ends in `@span`.
 """
@@ -11,9 +13,9 @@ once for each span, and its name ends in `@span`.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from jaxtyping import Bool, Int
 
 GRANULARITIES = ("qkv", "head", "layer")
+ATTENTION_INPUTS = ("head", "projection", "layer")
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,23 @@ class Graph(EdgeTables):
     positions: str | None = None
     """None, "token" or "span"."""
     spans: tuple[str, ...] = ()
+    attention_inputs: str = "head"
+    """How finely the model lets them be split: by "head", by "projection", or not within a "layer"."""
 
     def __post_init__(self) -> None:
+        choose("attention_inputs", self.attention_inputs, ATTENTION_INPUTS)
         choose("granularity", self.granularity, GRANULARITIES)
 
     def __str__(self) -> str:
         heads = f"{self.n_heads} heads" + (f" ({self.n_kv_heads} key-value)" if self._grouped else "")
         blocks = "parallel" if self.parallel else "sequential"
-        return f"{self.n_layers} {blocks} layers of {heads}" + (", normed after attention" * self.coupled)
+        shared = {"head": "", "projection": ", which share q, k and v inputs", "layer": ", which share one input"}
+        normed = ", normed after attention" * self.coupled
+        return f"{self.n_layers} {blocks} layers of {heads}{shared[self.attention_inputs]}{normed}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """As it is stored. Audits compare digests of this, so the usual `attention_inputs` must stay out of it."""
+        return {name: value for name, value in asdict(self).items() if (name, value) != ("attention_inputs", "head")}
 
     @cached_property
     def finest(self) -> Graph:
@@ -102,13 +114,14 @@ class Graph(EdgeTables):
     @cached_property
     def crosses(self) -> Bool[np.ndarray, "receiver"]:
         """Whether the receiver holds a key or value, and so affects other positions."""
-        layer = [False] * self.n_heads + [True] * (2 * self.n_kv_heads) + [False]
+        queries = self.n_heads * (self.attention_inputs == "head")
+        layer = [False] * queries + [True] * (self.n_qkv - queries) + [False]
         return np.bincount(self.receiver_of, weights=[*layer * self.n_layers, False]) > 0
 
     @property
     def n_qkv(self) -> int:
         """The q, k and v inputs of one layer."""
-        return self.n_heads + 2 * self.n_kv_heads
+        return {"head": self.n_heads + 2 * self.n_kv_heads, "projection": 3, "layer": 1}[self.attention_inputs]
 
     def portable(self) -> EdgeTables:
         """The tables alone, without names, for a server."""
@@ -166,6 +179,9 @@ class Graph(EdgeTables):
         inputs = [(f"h{head}", "q") for head in range(self.n_heads)]
         inputs += [(f"{owner}{head}", kind) for kind in "kv" for head in range(self.n_kv_heads)]
         pattern = {"qkv": "a{0}.{1}<{2}>", "head": "a{0}.{1}", "layer": "a{0}"}[self.granularity]
+        if self.attention_inputs != "head":
+            inputs = [("", kind) for kind in "qkv"[: self.n_qkv]]
+            pattern = "a{0}<{2}>" if (self.attention_inputs, self.granularity) == ("projection", "qkv") else "a{0}"
         names = []
         for layer in range(self.n_layers):
             names += [*(pattern.format(layer, *each) for each in inputs), f"m{layer}"]
@@ -186,7 +202,8 @@ class Graph(EdgeTables):
     def _wiring(self, coupled: bool) -> Bool[np.ndarray, "receiver sender"]:
         shared = np.eye(self.n_kv_heads, dtype=bool).repeat(self.n_heads // self.n_kv_heads, axis=1)
         block = np.zeros((self.n_qkv + 1, self.n_heads + 1), dtype=bool)
-        block[:-1, :-1] = np.concatenate([np.eye(self.n_heads, dtype=bool), shared, shared]) | coupled
+        by_head = np.concatenate([np.eye(self.n_heads, dtype=bool), shared, shared])
+        block[:-1, :-1] = by_head | coupled if self.attention_inputs == "head" else True
         block[-1, -1] = True
         layers = np.kron(np.eye(self.n_layers, dtype=bool), block)
         return self._merge(np.pad(layers, ((0, 1), (1, 0))).T).T

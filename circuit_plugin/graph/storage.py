@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 from ..errors import InputError, NewerFormatError
@@ -24,7 +23,7 @@ def stamp(kind: str) -> dict[str, Any]:
 
 
 def header(kind: str, graph: Graph, provenance: Provenance) -> dict[str, Any]:
-    return {**stamp(kind), "graph": asdict(graph), "provenance": provenance}
+    return {**stamp(kind), "graph": graph.to_dict(), "provenance": provenance}
 
 
 def check_format(kind: str, stored: dict[str, Any]) -> None:

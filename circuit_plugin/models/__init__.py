@@ -1,5 +1,6 @@
 """Architectures as data, and loading Hugging Face models."""
 
-from .architecture import FAMILIES, Architecture
+from .architecture import Architecture
+from .families import FAMILIES
 
 __all__ = ["FAMILIES", "Architecture"]

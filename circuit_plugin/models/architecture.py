@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..errors import InputError, choose
 from ..graph import Graph
+from ..graph.graph import ATTENTION_INPUTS
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,12 +30,16 @@ class Layout(TypedDict):
     unembedding: str
     attention: SublayerLayout
     mlp: SublayerLayout
-    attention_out: str
+    attention_outs: list[str]
+    """The output projection is the first of these that a block has."""
+    attention_inputs: str
+    mlp_returns_more: bool
     qkv_layout: str
     parallel: bool
     n_layers: int
     n_heads: int
     n_kv_heads: int
+    n_qkv: int
     valid: np.ndarray
     feeds: np.ndarray
     crosses: np.ndarray
@@ -68,19 +73,35 @@ class Architecture:
     residual_scale: float | str = 1.0
     """What attention and MLP outputs are multiplied by, or the config field that holds it."""
     mlp_post_norm: str | None = None
+    attention_inputs: str = "head"
+    """How finely they can be split: by "head"; by "projection", under a norm across heads; or not within a "layer",
+    as in latent or linear attention. `qkv` is then not used."""
+    other_attention_out: str | None = None
+    """The output projection of the layers that have another kind of attention."""
+    mlp_returns_more: bool = False
+    """Whether an MLP may return a tuple, with its output first."""
 
     def __post_init__(self) -> None:
         choose("qkv_layout", self.qkv_layout, ("concatenated", "interleaved"))
+        choose("attention_inputs", self.attention_inputs, ATTENTION_INPUTS)
         for name in ("qkv", "mlp"):
             paths = getattr(self, name)
             object.__setattr__(self, name, (paths,) if isinstance(paths, str) else tuple(paths))
         if len(self.qkv) not in (1, 3):
             raise InputError(f"qkv is {self.qkv!r}. Name one fused projection, or those of q, k and v.")
+        if self.attention_inputs == "projection" and len(self.qkv) != 3:
+            raise InputError("Inputs by projection need those of q, k and v. For a fused one, choose 'layer'.")
+        if self.attention_inputs == "layer" and not self.attention_norm:
+            raise InputError("One input for a layer needs a norm before its attention. Name it as attention_norm.")
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return () if self.attention_inputs == "layer" else self.qkv
 
     @property
     def block_paths(self) -> list[str]:
         """The modules that it names inside each block."""
-        paths = [self.attention_norm, *self.qkv, self.attention_out, self.attention_post_norm]
+        paths = [self.attention_norm, *self.projections, self.attention_out, self.attention_post_norm]
         paths += [self.mlp_norm, *self.mlp, self.mlp_post_norm]
         return [path for path in paths if path]
 
@@ -90,14 +111,16 @@ class Architecture:
         present = dict(model.named_modules(remove_duplicate=False))
         layers = range(getattr(model.config.get_text_config(), "num_hidden_layers", 1))
         paths += [f"{self.blocks}.{layer}.{path}" for layer in layers for path in self.block_paths]
-        return next((path for path in paths if path not in present), None)
+        other = (self.attention_out, self.other_attention_out or self.attention_out)
+        return next((path for path in paths if path not in present and path.replace(*other) not in present), None)
 
     def graph(self, config: Any) -> Graph:
         text = config.get_text_config()
         heads = text.num_attention_heads
-        kv_heads = getattr(text, "num_key_value_heads", None) or heads
+        kv_heads = _key_value_heads(text) if self.attention_inputs == "head" else heads
         parallel = bool(_setting(self.parallel, text))
-        return Graph(text.num_hidden_layers, heads, kv_heads, parallel, self.attention_post_norm is not None)
+        coupled = self.attention_post_norm is not None
+        return Graph(text.num_hidden_layers, heads, kv_heads, parallel, coupled, attention_inputs=self.attention_inputs)
 
     def layout(self, config: Any) -> Layout:
         graph, multiplier = self.graph(config), float(_setting(self.residual_scale, config.get_text_config()))
@@ -107,7 +130,7 @@ class Architecture:
             unembedding=self.unembedding,
             attention=SublayerLayout(
                 norm_before=self.attention_norm,
-                modules=self.qkv,
+                modules=self.projections,
                 norm_after=self.attention_post_norm,
                 multiplier=multiplier,
             ),
@@ -117,16 +140,27 @@ class Architecture:
                 norm_after=self.mlp_post_norm,
                 multiplier=multiplier,
             ),
-            attention_out=self.attention_out,
+            attention_outs=[path for path in (self.attention_out, self.other_attention_out) if path],
+            attention_inputs=self.attention_inputs,
+            mlp_returns_more=self.mlp_returns_more,
             qkv_layout=self.qkv_layout,
             parallel=graph.parallel,
             n_layers=graph.n_layers,
             n_heads=graph.n_heads,
             n_kv_heads=graph.n_kv_heads,
+            n_qkv=graph.n_qkv,
             valid=graph.valid,
             feeds=graph.feeds,
             crosses=graph.crosses,
         )
+
+
+def _key_value_heads(config: Any) -> int:
+    if getattr(config, "new_decoder_architecture", False):  # Falcon has its own names.
+        return config.num_kv_heads
+    if getattr(config, "multi_query", False):
+        return 1
+    return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
 
 
 def _setting(value: bool | float | str, config: Any) -> bool | float:
@@ -135,79 +169,3 @@ def _setting(value: bool | float | str, config: Any) -> bool | float:
     if not hasattr(config, value):
         raise InputError(f"The model's config has no field {value!r}. Give the value itself.")
     return getattr(config, value)
-
-
-_LLAMA = Architecture()
-_GPT2 = Architecture(
-    blocks="transformer.h",
-    final_norm="transformer.ln_f",
-    attention_norm="ln_1",
-    qkv=("attn.c_attn",),
-    attention_out="attn.c_proj",
-    mlp_norm="ln_2",
-)
-_GEMMA2 = Architecture(
-    attention_post_norm="post_attention_layernorm",
-    mlp_norm="pre_feedforward_layernorm",
-    mlp_post_norm="post_feedforward_layernorm",
-)
-_NORMS_AFTER = Architecture(
-    attention_norm=None,
-    attention_post_norm="post_attention_layernorm",
-    mlp_norm=None,
-    mlp_post_norm="post_feedforward_layernorm",
-)
-
-FAMILIES: dict[str, Architecture] = {
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma"], _LLAMA),
-    # In a mixture of experts, `mlp` is the whole block of router and experts.
-    **dict.fromkeys(["mixtral", "qwen2_moe", "qwen3_moe"], _LLAMA),
-    "gpt2": _GPT2,
-    "gptj": replace(
-        _GPT2,
-        qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
-        attention_out="attn.out_proj",
-        mlp_norm=None,
-        parallel=True,
-    ),
-    "gpt_neox": Architecture(
-        blocks="gpt_neox.layers",
-        final_norm="gpt_neox.final_layer_norm",
-        qkv=("attention.query_key_value",),
-        qkv_layout="interleaved",
-        attention_out="attention.dense",
-        parallel="use_parallel_residual",
-    ),
-    "opt": Architecture(
-        blocks="model.decoder.layers",
-        final_norm="model.decoder.final_layer_norm",
-        attention_norm="self_attn_layer_norm",
-        attention_out="self_attn.out_proj",
-        mlp_norm="final_layer_norm",
-        mlp=("fc1", "activation_fn", "fc2"),
-    ),
-    "phi": Architecture(
-        final_norm="model.final_layernorm", attention_out="self_attn.dense", mlp_norm=None, parallel=True
-    ),
-    "phi3": Architecture(qkv=("self_attn.qkv_proj",)),
-    "gemma2": _GEMMA2,
-    "gemma3_text": _GEMMA2,
-    "gemma3": replace(_GEMMA2, blocks="model.language_model.layers", final_norm="model.language_model.norm"),
-    "exaone4": _NORMS_AFTER,
-    "granite": Architecture(residual_scale="residual_multiplier"),
-    "granitemoe": Architecture(residual_scale="residual_multiplier", mlp=("block_sparse_moe",)),
-}
-
-
-def candidates(model: Any) -> list[Architecture]:
-    """The known architectures that `model` has the modules for: its own family's, or else any."""
-    own = FAMILIES.get(model.config.model_type)
-    known = [own] if own else list(dict.fromkeys(FAMILIES.values()))
-    fitting = [each for each in known if each.missing(model) is None and _has_fields(each, model.config)]
-    # One that leaves some of a block's modules unnamed is the less likely one.
-    return sorted(fitting, key=lambda each: -len(each.block_paths))
-
-
-def _has_fields(each: Architecture, config: Any) -> bool:
-    named = [value for value in (each.parallel, each.residual_scale) if isinstance(value, str)]
-    return all(hasattr(config.get_text_config(), name) for name in named)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-RECURRENT = ("mamba", "linear_attention", "conv", "recurrent", "lightning", "hybrid")
+RECURRENT = ("mamba", "conv", "recurrent", "lightning", "hybrid")
 """Parts of the names that configs give to layers that have no keys and values."""
 
 
@@ -21,21 +21,32 @@ def quantisation(model: Any) -> str | None:
     return None
 
 
+def rescales_stream(model: Any) -> bool:
+    """As Gemma 4 does. A factor near 1 could pass for rounding in 16 bits, so this is not left to the self-check."""
+    return any(hasattr(part, "layer_scalar") for part in model.modules())
+
+
+def block_modules(model: Any) -> list[str]:
+    """The names of the modules in the model's blocks, which are taken to be its largest list of modules."""
+    lists = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList)]
+    blocks = max(lists, key=lambda part: sum(weight.numel() for weight in part.parameters()), default=[])
+    return list(dict.fromkeys(name for block in blocks for name, _ in block.named_children()))
+
+
 def structural_cause(model: Any) -> str | None:
     """What the graph cannot describe in this model's blocks, as a clause."""
     config = model.config.get_text_config()
     kinds = [*(getattr(config, "layer_types", None) or ()), *(getattr(config, "layers_block_type", None) or ())]
     if odd := next((kind for kind in kinds if any(word in str(kind) for word in RECURRENT)), None):
         return f"it has layers of the kind {odd!r}, which have no heads with keys and values"
-    names = {path.rpartition(".")[2] for path, _ in model.named_modules()}
-    if "kv_a_proj_with_mqa" in names:
-        return "its attention is latent: the heads' keys and values come from one shared, normalised vector"
+    if rescales_stream(model):
+        return "each block rescales the residual stream, and may add a third sublayer with embeddings of its own"
     if not getattr(config, "num_attention_heads", None):
         return "it has no attention heads"
-    if getattr(config, "do_layer_norm_before", True) is False:
+    if not getattr(config, "do_layer_norm_before", True) or getattr(
+        config, "apply_residual_connection_post_layernorm", 0
+    ):
         return "it normalises the residual stream itself, so that is no sum of its parts' outputs"
-    if config.model_type == "bloom":
-        return "its attention and its MLP add the residual stream inside their own modules"
     return None
 
 

@@ -11,7 +11,14 @@ from typing import Any
 
 import torch
 import xxhash
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.utils import find_adapter_config_file, has_file, logging
 
 from ..errors import InputError, choose, listing, need_extra
@@ -85,10 +92,30 @@ def has_weights(name: str) -> bool:
     return not Path(name).is_dir() or any(path.suffix in (".safetensors", ".bin") for path in Path(name).iterdir())
 
 
+def _auto_class(config: Any) -> Any:
+    """Some multimodal checkpoints, such as Mistral 3's, have no class for their text part alone."""
+    sees_images = (
+        type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    return AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+
+
+def _refuse_pickled_weights(name: str, revision: str | None) -> None:
+    def has(file: str) -> bool:
+        return any(has_file(name, each, revision=revision) for each in (file, f"{file}.index.json"))
+
+    if not has("model.safetensors") and has("pytorch_model.bin"):
+        raise InputError(
+            f"{name} has only .bin weights, which are pickles and are not read here. If you trust them, load the model "
+            f"with AutoModelForCausalLM.from_pretrained({name!r}), and pass that to `load` or save it again with "
+            "save_pretrained. On the hub, a pull request may hold safetensors: try revision='refs/pr/NUMBER'."
+        )
+
+
 def weightless(config: Any) -> Any:
     """The model's modules and shapes, on the meta device."""
     with loading("model", config.name_or_path), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        return _auto_class(config).from_config(config, trust_remote_code=False)
 
 
 def placement(device: str | torch.device | None, dtype: str | torch.dtype | None) -> tuple[Any, Any]:
@@ -119,7 +146,9 @@ def load_weights(name: str, revision: str | None, device: Any, dtype: Any) -> An
         whole, whole_revision = base or (name, revision)
         if base and _adapter_base(*base):
             raise InputError(f"The base of {name}, {whole}, is an adapter too. Merge that one into its own base.")
-        model, report = AutoModelForCausalLM.from_pretrained(
+        _refuse_pickled_weights(whole, whole_revision)
+        config = AutoConfig.from_pretrained(whole, revision=whole_revision, trust_remote_code=False)
+        model, report = _auto_class(config).from_pretrained(
             whole,
             revision=whole_revision,
             dtype=dtype,

@@ -13,11 +13,12 @@ from accelerate.utils import extract_model_from_parallel
 from nnsight import Envoy, TransformersModel
 
 from ..engine.nnsight_internals import has_edits, module_of
-from ..engine.selfcheck import COUPLED_HEADS, NOT_FINITE
+from ..engine.selfcheck import COUPLED_HEADS, LINKED_LAYERS, NOT_FINITE
 from ..engine.torch_internals import compiled_child
-from ..errors import InputError, choose
-from ..models.architecture import FAMILIES, Architecture, candidates
-from ..models.causes import quantisation, structural_cause
+from ..errors import InputError, choose, listing
+from ..models.architecture import Architecture
+from ..models.causes import block_modules, quantisation, rescales_stream, structural_cause
+from ..models.families import candidates, own_family
 from ..models.loading import load_tokenizer, load_weights, without_peft_wrapper
 from ..runner.ndif.server import Server
 from ..runner.turns import turn
@@ -111,12 +112,12 @@ def _checked(
 ) -> Model:
     module = module_of(traced)
     layouts = [given] if given else candidates(module)
-    expected = given or FAMILIES.get(module.config.model_type)
+    expected = [given] if given else own_family(module)
     faults = []
-    if not getattr(module.config.get_text_config(), "num_attention_heads", None):
+    if not getattr(module.config.get_text_config(), "num_attention_heads", None) or rescales_stream(module):
         layouts = []
-    if expected and (path := expected.missing(module)):
-        layouts, faults = [], [f"it has no module {path!r}"]
+    if expected and all(missing := [each.missing(module) for each in expected]):
+        layouts, faults = [], [f"it has no module {missing[0]!r}"]
     size = min(len(tokenizer), module.config.get_text_config().vocab_size)
     special = set(tokenizer.all_special_ids)
     ordinary = [token for token in range(size) if token not in special]
@@ -140,9 +141,11 @@ def _refusal(module: Any, faults: list[str]) -> str:
         return f"{compiled} is wrapped by torch.compile. Compile the whole model, or none."
     if cause := structural_cause(module):
         return f"{cause}. Such models are not supported."
+    if LINKED_LAYERS in faults:
+        return f"{LINKED_LAYERS}, as where they share keys and values. Such models are not supported."
     if faults[:1] == [COUPLED_HEADS]:
-        return f"{COUPLED_HEADS}, as under a norm across heads. If its q, k and v are fused, check `qkv_layout`."
+        return f"{COUPLED_HEADS}, as under a norm across heads. Check `qkv_layout`, or coarsen `attention_inputs`."
     return (
-        f"{faults[0] if faults else 'no known layout fits it'}. If each of its blocks adds attention and an MLP to "
-        "the residual stream, describe it with architecture=Architecture(...)."
+        f"{faults[0] if faults else 'no known layout fits it'}. Its blocks have: {listing(block_modules(module))}. "
+        "If each adds attention and an MLP to the residual stream, describe it with architecture=Architecture(...)."
     ) + " It is in 16 bits, so try float32 too." * (module.dtype.itemsize == 2)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..engine.coarse import CoarseLayer, layer_class
 from ..engine.cpu import FrozenProducts
 from ..engine.layer import Layer, Sublayer
 from ..engine.nnsight_internals import current_mediator, run_beside
@@ -70,8 +71,9 @@ class Wiring:
 
     def layer(self, index: int) -> Layer:
         if index not in self.layers:
+            layout = self.model.layout
             with torch.no_grad():
-                self.layers[index] = Layer(self.blocks[index], index, self.model.layout, self.like, self.products)
+                self.layers[index] = layer_class(layout)(self.blocks[index], index, layout, self.like, self.products)
         return self.layers[index]
 
     def shaped(self, x: Tensor) -> Tensor:
@@ -83,7 +85,8 @@ class Wiring:
 
         def add() -> None:
             value = getattr(envoy, side)
-            setattr(envoy, side, value + change().to(value).view_as(value))
+            changed = _first(value) + change().to(_first(value)).view_as(_first(value))
+            setattr(envoy, side, (changed, *value[1:]) if isinstance(value, tuple) else changed)
 
         run_beside(self.user, add, first)
 
@@ -98,10 +101,11 @@ class Wiring:
         last = _last_module(layer, sublayer)
         if is_head:
             value = _head_outputs(layer, [head])[0].to(layer.dtype)
-        elif sublayer.multiplier == 1:
+        elif sublayer.multiplier == 1 and not (layer.mlp_returns_more or layer.parallel):
+            # Not in a parallel block, which may go on to add attention's output to this very tensor.
             return Native(last, "output", self.shaped)
         else:
-            value = self.shaped(last.output) * sublayer.multiplier
+            value = self.shaped(_first(last.output)) * sublayer.multiplier
         if sender not in self.outputs:
             held = self.outputs[sender] = Held(value)
             self._add_later(last, "output", lambda: held.change / sublayer.multiplier, first=is_head)
@@ -159,7 +163,17 @@ class Wiring:
         self._add_later(envoy, side, lambda: norm(new) - normed)
 
     def _rewire_qkv(self, layer: Layer, numbers: list[int], inputs: Tensor, residual: Tensor) -> None:
-        _refuse_edited_norm(layer.attention.norm_before, residual)
+        norm = layer.attention.norm_before
+        if not layer.attention.modules:
+            self._rewire_behind(norm, norm.envoy, "output", inputs[0], residual)
+            return
+        _refuse_edited_norm(norm, residual)
+        if isinstance(layer, CoarseLayer):
+            for number, x in zip(numbers, inputs, strict=True):
+                projection = layer.attention.modules[number]
+                change = projection(norm(x)) - projection(norm(residual))
+                self._add_later(projection, "output", lambda change=change: change)  # type: ignore[misc]
+            return
         new, old = (layer.project_each(x.flatten(1, 2), numbers) for x in (inputs, residual.expand_as(inputs)))
         slots = new.new_zeros(len(new), layer.n_qkv, layer.d_head)
         slots[:, [layer.slots[number] for number in numbers]] = new - old
@@ -213,12 +227,16 @@ class _FollowingSenders(GivenOutputs):
 
     @override
     def add_mlp(self, layer: Layer, stream: None, mlp: Tensor) -> None:
-        output = self.wiring.shaped(_last_module(layer, layer.mlp).output)
+        output = self.wiring.shaped(_first(_last_module(layer, layer.mlp).output))
         self._note(layer.mlp.multiplied(layer.summable(output)) - mlp)
 
     def _note(self, delta: Tensor) -> None:
         held = self.wiring.outputs.get(len(self.wiring.deltas))
         self.wiring.deltas.append(delta if held is None else delta + held.change.to(delta))
+
+
+def _first(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
 
 
 def _last_module(layer: Layer, sublayer: Sublayer) -> Any:

@@ -181,7 +181,7 @@ def _attention(experiment: Experiment, listed: Circuit) -> dict[str, Any] | None
 
     senders = dict.fromkeys(listed.graph.senders[sender] for sender in listed.graph.ends(listed.indices)[1])
     names = [name for name in senders if ".h" in name][:MOST_HEADS]
-    if not names:
+    if not names or listed.graph.attention_inputs != "head":  # Reading a pattern takes a v for each head.
         return None
     patterns = attention(experiment, [tuple(map(int, name[1:].split(".h"))) for name in names], QUERIES)  # type: ignore[misc]
     # Tokens that share a character are one key, with their attention added up, and one query: the last of them.

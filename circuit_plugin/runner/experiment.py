@@ -61,6 +61,14 @@ def check_graph(model: RunnableModel, graph: Graph) -> None:
         raise InputError(f"These edges are for {graph}, but {model.name} has {model.graph}. Use their model.")
 
 
+def graph_notes(graph: Graph) -> list[str]:
+    """What every summary says of a graph that is coarser than usual."""
+    name = {"projection": "q, k and v input, as in a3<q>", "layer": "attention input, as in a3"}.get(
+        graph.attention_inputs
+    )
+    return [f"this model's attention cannot be split by head, so each layer has one {name}"] if name else []
+
+
 def task_list(tasks: Task | Sequence[Task] | None) -> list[Task]:
     return [tasks] if isinstance(tasks, Task | str) else list(tasks or ())
 
@@ -270,7 +278,7 @@ class Experiment:
                 "name": task.name,
                 "pairs": len(self.examples),
                 "data": self.data_digest(),
-                "notes": self.encoded.notes,
+                "notes": [*self.encoded.notes, *graph_notes(self.graph)],
                 **task.origin,
                 "skipped_rows": self.encoded.skipped_rows(task),
                 "options": {name: getattr(task, name) for name in TASK_OPTIONS},
@@ -283,7 +291,7 @@ class Experiment:
             "bos": "one BOS first" if has_bos else "none added",
             "chat": task.chat,
             **({"chat_date": self.encoded.chat_date} if self.encoded.chat_date else {}),
-            "key_value_inputs": "one for each key-value head",
+            "key_value_inputs": "one for each " + self.graph.attention_inputs.replace("head", "key-value head"),
             "versions": {"circuit-plugin": __version__} | {name: version(name) for name in LIBRARIES},
         }
 

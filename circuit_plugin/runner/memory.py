@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 def heads_width(config: Any) -> int:
     """The numbers that a layer's heads give for one token, before their projection."""
     text = config.get_text_config()
-    return text.num_attention_heads * (getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
+    d_head = getattr(text, "v_head_dim", None) or getattr(text, "head_dim", None)
+    return text.num_attention_heads * (d_head or text.hidden_size // text.num_attention_heads)
 
 
 def recorded_width(config: Any) -> int:

@@ -49,7 +49,8 @@ def test_scores_agree_with_finite_differences(family):
     model, task = tiny.model(family, torch.float64), tiny.task(2)
     ranking = cp.discover(model, task, method="eap")
     best = list(ranking)
-    kinds = [next(edge for edge in best if edge.endswith(end)) for end in ("<q>", "<k>", "<v>", "m1", "logits")]
+    into_attention = ["a0", "a1"] if model.graph.attention_inputs == "layer" else ["<q>", "<k>", "<v>"]
+    kinds = [next(edge for edge in best if edge.endswith(end)) for end in (*into_attention, "m1", "logits")]
     # One edge of each kind, then a random direction through all edges at once.
     directions = [{edge: 1.0} for edge in kinds]
     directions.append(dict(zip(best, np.random.default_rng(0).uniform(-0.3, 0.3, len(best)), strict=True)))

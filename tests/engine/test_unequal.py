@@ -18,7 +18,7 @@ from circuit_plugin.runner.experiment import Experiment
 import slow
 import tiny
 
-SHAPES = ["gpt2", "neox-parallel", "llama", "gemma2"]
+SHAPES = ["gpt2", "neox-parallel", "llama", "gemma2", "olmo2", "qwen3.5"]
 
 
 def mixed(count=6, seed=0):

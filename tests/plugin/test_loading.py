@@ -159,35 +159,60 @@ def agrees_with_the_slow_patcher(model):
     )
 
 
-@pytest.mark.parametrize("model_type", ["stablelm", "starcoder2", "cohere"])
+@pytest.mark.parametrize("model_type", ["stablelm", "starcoder2", "flex_olmo"])
 def test_an_unlisted_family_that_fits_a_known_layout_passes(model_type):
     module = tiny.build(model_type, SMALL)
-    given = cp.Architecture(mlp_norm=None, parallel=True) if model_type == "cohere" else None
-    agrees_with_the_slow_patcher(cp.load(module, tokenizer=tiny.tokenizer(), architecture=given))
+    agrees_with_the_slow_patcher(cp.load(module, tokenizer=tiny.tokenizer()))
 
 
 def test_a_user_describes_another_family():
-    module = tiny.build(
-        "gpt_neo", {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]}
-    )
-    with pytest.raises(InputError, match="GPTNeoForCausalLM.* is refused: no known layout"):
+    module = tiny.build("xglm", {"d_model": 32, "num_layers": 2, "attention_heads": 4, "ffn_dim": 40})
+    with pytest.raises(InputError, match="XGLMForCausalLM.* is refused: no known layout"):
         cp.load(module, tokenizer=tiny.tokenizer())
     layout = cp.Architecture(
-        blocks="transformer.h",
-        final_norm="transformer.ln_f",
-        attention_norm="ln_1",
-        qkv=("attn.attention.q_proj", "attn.attention.k_proj", "attn.attention.v_proj"),
-        attention_out="attn.attention.out_proj",
-        mlp_norm="ln_2",
+        final_norm="model.layer_norm",
+        attention_norm="self_attn_layer_norm",
+        attention_out="self_attn.out_proj",
+        mlp_norm="final_layer_norm",
+        mlp=("fc1", "activation_fn", "fc2"),
     )
     agrees_with_the_slow_patcher(cp.load(module, tokenizer=tiny.tokenizer(), architecture=layout))
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "mistral3"])
+def test_the_text_part_of_a_multimodal_checkpoint_loads_by_name(model_type, tmp_path):
+    text = tiny.module(model_type.removesuffix("3") if model_type == "mistral3" else model_type).config.to_dict()
+    vision = {**SMALL, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    more = {"mm_tokens_per_image": 4} if model_type == "gemma3" else {}
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision, **more)
+    tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    agrees_with_the_slow_patcher(cp.load(tmp_path))
+
+
+@pytest.mark.parametrize(("family", "name"), [("olmo2", "a1<k>"), ("qwen3.5", "a1")])
+def test_a_coarser_graph_says_so_and_is_stored_and_reported(family, name, tmp_path):
+    model, task = tiny.model(family), tiny.task(4)
+    ranking = cp.discover(model, task, "eap-ig")
+    assert f"m0->{name}" in ranking and "cannot be split by head" in ranking.provenance["task"]["notes"][-1]
+    ranking.save(tmp_path / "ranking.parquet")
+    assert cp.Ranking.load(tmp_path / "ranking.parquet").graph == model.graph
+    assert cp.discover(model, task, "eap-ig", granularity="head")["m0->a1"] == pytest.approx(
+        sum(score for edge, score in ranking.items() if edge.startswith("m0->a1")), abs=1e-5
+    )
+    assert cp.study(model, task, ranking, circuit=30).save(tmp_path).exists()
+    searched = cp.discover(model, task, "acdc", tau=0.003)
+    assert searched.provenance["searches"][0]["loss"] == pytest.approx(
+        cp.evaluate(model, task, searched.circuit).kl, abs=1e-5
+    )
+    assert all(len(cp.discover(model, task, *how)) == len(ranking) for how in [("hisp",), ("exact",)])
 
 
 @pytest.mark.parametrize(
     ("module", "layout", "message"),
     [
-        (lambda: tiny.build("olmo2", SMALL), None, "Olmo2ForCausalLM"),
-        (lambda: tiny.build("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}), None, "BloomForCausalLM"),
+        (lambda: tiny.module("olmoe"), cp.Architecture(), "norm across heads"),
+        (lambda: tiny.module("bloom", apply_residual_connection_post_layernorm=True), None, "stream itself"),
         (lambda: tiny.module("opt", do_layer_norm_before=False), None, "OPTForCausalLM"),
         (lambda: tiny.module("granite"), cp.Architecture(), "do not add up"),
         (lambda: tiny.module("gemma2"), cp.Architecture(), "is refused"),
@@ -216,7 +241,7 @@ def test_bad_sources_and_options_are_named(tmp_path):
         (tmp_path / "absent", {}, "There is no model folder"),
         (tmp_path / "bare", {}, "holds no tokenizer"),
         (tmp_path / "headless", {}, "lacks weights for lm_head.weight"),
-        (tmp_path / "pickled", {}, "without safetensors"),
+        (tmp_path / "pickled", {}, "only .bin weights.*save_pretrained"),
         (tmp_path / "bare", {"revison": "step1000"}, "Did you mean 'revision'"),
         (tmp_path / "bare", {"revision": "step1000"}, "is a folder"),
         (tmp_path / "headless", {"dtype": "bf16"}, "Unknown dtype"),

@@ -14,7 +14,6 @@ import tiny
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 40}
 EXPERTS = {"num_key_value_heads": 4, "num_experts": 3, "num_experts_per_tok": 2}
-LATENT = {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "first_k_dense_replace": 2}
 
 
 def load(module):
@@ -161,15 +160,12 @@ def with_wrapped_blocks():
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
-        (lambda: tiny.build("olmoe", SMALL | EXPERTS), "norm across heads"),
         (in_eight_bits, r"it is quantised \(in model.layers.0.self_attn.q_proj\)"),
         (with_wrapped_blocks, "model.layers.1 is wrapped by torch.compile"),
-        (lambda: tiny.build("olmo2", SMALL), "norm across heads"),
-        (lambda: tiny.build("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}), "inside their own modules"),
         (lambda: tiny.module("opt", do_layer_norm_before=False), "normalises the residual stream itself"),
+        (lambda: tiny.build("gemma4_unified_text", SMALL | {"head_dim": 8}), "rescales the residual stream"),
         (lambda: tiny.build("mamba", {"hidden_size": 16, "num_hidden_layers": 1}), "no (attention )?heads"),
         (lambda: tiny.build("lfm2", SMALL | {"num_key_value_heads": 2, "full_attn_idxs": [1]}), "kind 'conv'"),
-        (lambda: tiny.build("deepseek_v3", SMALL | LATENT), "attention is latent"),
     ],
 )
 def test_a_refusal_names_its_real_cause(module, cause):

@@ -1,7 +1,6 @@
 """The last step: compare a partition with its baseline, record the finding, and raise any alert."""
 
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -119,8 +118,8 @@ def _own_figures(partition: CircuitSteps, method: str, history: History) -> Find
         shards=partition.weights.shards,
         settings=history.settings_key(partition.task, method),
         test=digest(partition.prompts("test").facts["test"], facts["ablation"]),
-        model=digest(asdict(edges.graph.finest)),
-        graph=digest(asdict(edges.graph)),
+        model=digest(edges.graph.finest.to_dict()),
+        graph=digest(edges.graph.to_dict()),
         ranking=partition.ranking(method).entry.key,
         circuit=circuit.entry.key,
         caches=[partition.cache(part).key for part in PARTS],

@@ -57,8 +57,8 @@ def fingerprint(net: Network) -> str:
 
     def columns() -> list[Tensor]:
         # One product and one sum for each value, so that no kernel rounds it differently.
-        first = torch.eye(1, net.n_heads * net.layers[0].d_head)[None]
-        return [layer.out(layer.local(first)).float().cpu() for layer in net.layers]
+        firsts = [torch.eye(1, net.n_heads * layer.d_head)[None] for layer in net.layers]
+        return [layer.out(layer.local(x)).float().cpu() for layer, x in zip(net.layers, firsts, strict=True)]
 
     return hashlib.sha256(torch.cat(net.in_trace(columns)).numpy().tobytes()).hexdigest()[:32]
 
