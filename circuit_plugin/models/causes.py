@@ -29,7 +29,7 @@ def rescales_stream(model: Any) -> bool:
 def block_modules(model: Any) -> list[str]:
     """The names of the modules in the model's blocks, which are taken to be its largest list of modules."""
     lists = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList)]
-    blocks = max(lists, key=lambda part: sum(weight.numel() for weight in part.parameters()), default=[])
+    blocks: Any = max(lists, key=lambda part: sum(weight.numel() for weight in part.parameters()), default=[])
     return list(dict.fromkeys(name for block in blocks for name, _ in block.named_children()))
 
 
@@ -44,7 +44,7 @@ def structural_cause(model: Any) -> str | None:
     if not getattr(config, "num_attention_heads", None):
         return "it has no attention heads"
     if not getattr(config, "do_layer_norm_before", True) or getattr(
-        config, "apply_residual_connection_post_layernorm", 0
+        config, "apply_residual_connection_post_layernorm", False
     ):
         return "it normalises the residual stream itself, so that is no sum of its parts' outputs"
     return None
