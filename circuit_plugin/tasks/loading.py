@@ -142,8 +142,9 @@ def _from_rows(
         if any(pair.corrupted for pair in task):
             raise InputError(f"{name} has corrupted prompts of its own. Leave out swap=, or remove that column.")
         if not task.spans:
-            faults = [f" Row {pair.row}: {pair.problem}." for pair in task if pair.problem]
-            raise InputError(f"{name} has no span to swap. It needs a `span:{swapped[0]}` column.{''.join(faults[:1])}")
+            faults = (f"Row {pair.row}: {pair.problem}." for pair in task if pair.problem)
+            remedy = next(faults, f"Add a `span:{swapped[0]}` column.")
+            raise InputError(f"{name} has no span to swap. {remedy}")
         pairs = with_swaps(task, [choose("span to swap", span, task.spans) for span in swapped], seed)
         task = replace(task, pairs=pairs, metric="logit_diff" if task.metric == "log_prob" else task.metric)
         origin |= {"seed": seed, "built": {"template": template, "answer": answer, "swap": swap}}

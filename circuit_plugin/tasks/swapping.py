@@ -24,9 +24,9 @@ def with_swaps(pairs: Iterable[Pair], names: Collection[str], seed: int) -> tupl
     """`names` are the spans to swap. A row that finds no partner is unusable."""
     rows = [_Row(pair, names) for pair in pairs]
     rng, groups = random.Random(seed), defaultdict[object, list[_Row]](list)
-    for row in rng.sample(rows, len(rows)):
-        if not row.pair.problem:
-            groups[row.pair.split, row.pair.template].append(row)
+    usable = [row for row in rows if not row.pair.problem]
+    for row in rng.sample(usable, len(usable)):
+        groups[row.pair.split, row.pair.template].append(row)
     for group in groups.values():
         frames: dict[object, list[_Row]] = defaultdict(list)
         for row in group:
