@@ -6,10 +6,10 @@ from typing import Any
 
 # Each is the function of that name in the module given here.
 BENCHMARKS = {
-    **dict.fromkeys(["speed", "growth", "mask-step", "bfloat16", "streaming", "lengths"], "speed"),
+    **dict.fromkeys(["speed", "growth", "mask-step", "bfloat16", "streaming", "lengths", "unequal"], "speed"),
     "survey": "survey",
     "auto-circuit": "peer",
-    **dict.fromkeys(["methods", "default-method", "unrelated", "spans"], "quality"),
+    **dict.fromkeys(["methods", "default-method", "unrelated", "spans", "facts"], "quality"),
     **dict.fromkeys(["audit", "audit-memory", "sensor", "drift"], "audits"),
     "remote": "remote",
     **dict.fromkeys(["feature-circuits", "feature-speed", "behaviours"], "features"),

@@ -9,7 +9,7 @@ import numpy as np
 import circuit_plugin as cp
 from circuit_plugin.runner.experiment import Experiment
 
-from .measure import GPT2, PYTHIA, Figures, forward_seconds, reference_pairs, timed
+from .measure import DATA, GPT2, PYTHIA, SMOLLM, Figures, forward_seconds, reference_pairs, timed
 
 SIZES = (100, 300, 1000)
 ACDC_PAIRS = 32
@@ -97,4 +97,21 @@ def spans() -> Figures:
             covered = [tokens[span] if positions else tokens.total() for span in circuit.graph.ends(circuit.indices)[0]]
             rows.append({"edges": len(circuit), "edge_positions": np.sum(covered) / len(examples), "kl": result.kl})
         figures[positions or "position-free"] = rows
+    return figures
+
+
+def facts() -> Figures:
+    """The default method on a table of capitals, aiming at 3% of the edges that the model has without positions."""
+    chat = [
+        {"role": "system", "content": "Answer briefly."},
+        {"role": "user", "content": "What is the capital of {country}?"},
+        {"role": "assistant", "content": "The capital is"},
+    ]
+    figures = {}
+    for source, template, positions in [(GPT2, "The capital of {country} is", None), (SMOLLM, chat, "span")]:
+        model = cp.load(source)
+        train, test = cp.load_task(DATA / "capitals.csv", template=template, answer="{capital}").split()
+        ranking = cp.discover(model, train, edges=int(0.03 * len(model.graph)), positions=positions)
+        result = cp.evaluate(model, test, ranking.chosen())
+        figures[source] = {"pairs": result.pairs, "unequal_pairs": result.unequal_pairs, **result.figures()}
     return figures

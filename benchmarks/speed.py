@@ -130,3 +130,27 @@ def lengths() -> Figures:
         partial(cp.discover, model, _filled(each), "eap") for each in (mixed, [sum(mixed) // len(mixed)] * len(mixed))
     ]
     return figures | {"mixed_over_equal_lengths": ratio(works[0], works[1], 3)}
+
+
+def unequal() -> Figures:
+    """GPT-2 on pairs whose corrupted prompt is two tokens longer or shorter, against equal ones of as many tokens."""
+    model, tasks = cp.load(GPT2), []
+    for shift in (2, 0):
+        rows = []
+        for number, pair in enumerate(_filled([18] * 32)):
+            added = " very" * (2 + shift * (-1) ** number)
+            clean, corrupted = (
+                str(x).replace(",", f"{y},") for x, y in [(pair.clean, " very" * 2), (pair.corrupted, added)]
+            )
+            rows.append(
+                {"clean": clean, "corrupted": corrupted, "answer": pair.answer, "wrong_answer": pair.wrong_answer}
+            )
+        tasks.append(cp.load_task(rows))
+    circuit = cp.discover(model, tasks[0], "eap").fill(300)
+    works: dict[str, Callable[[cp.Task], object]] = {
+        "eap": partial(cp.discover, model, method="eap"),
+        "eap_ig": partial(cp.discover, model, method="eap-ig"),
+        "evaluate": lambda task: cp.evaluate(model, task, circuit),
+        "learned": lambda task: cp.discover(model, task[:8], effort=0.05),
+    }
+    return {name: ratio(partial(work, tasks[0]), partial(work, tasks[1]), 3) for name, work in works.items()}

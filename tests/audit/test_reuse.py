@@ -15,6 +15,7 @@ from circuit_plugin.engine.record import Recording
 from circuit_plugin.versions import VERSIONS
 
 import planted
+import tiny
 
 ONE = ["training/step-2"]
 COLD = {"Recording activations": 2, "Attributing": 1, "Evaluating": 1}
@@ -36,6 +37,18 @@ def test_results_equal_the_script(project, activations):
         assert [x[key] for x in project.results] == pytest.approx([getattr(x, key) for x in expected], abs=1e-4)
     assert cp.Circuit.load("runs/training_step-10/pairs/eap-ig/circuit.json") == expected[-1].circuit
     assert Path("runs/_store/activations").exists() == activations
+
+
+def test_an_audit_of_a_table_with_unequal_pairs_equals_the_script(project):
+    entries = [" ".join([name, *tiny.WORDS[: number % 3]]) for number, name in enumerate(tiny.NAMES)]
+    Path("facts.csv").write_text("who,answer\n" + "\n".join(f"{x},{x.split()[0]}" for x in entries))
+    project.write(checkpoints=ONE, tasks='[{source = "facts.csv", template = "so {who} met"}]', edges=6)
+    model, (train, test) = cp.load(ONE[0]), cp.load_task("facts.csv", template="so {who} met").split()
+    expected = cp.evaluate(model, test, cp.discover(model, train, "eap").top(6))
+    found = project.run()["step-2"]
+    assert expected.unequal_pairs and (found["metric"], found["kl"]) == pytest.approx(
+        (expected.metric, expected.kl), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("ablation", ["corrupted", "mean"])

@@ -235,3 +235,11 @@ def test_a_circuit_of_features_has_intervals_over_its_pairs():
     assert result.intervals["faithfulness"] == pytest.approx(interval(metric - empty, whole - empty), abs=1e-3)
     for name, (low, high) in result.intervals.items():
         assert low < getattr(result, name) < high
+
+
+def test_on_unequal_pairs_the_empty_circuit_gives_the_corrupted_run():
+    (model, _, features), task = setup(), cp.load_task(tiny.unequal_rows(6))
+    ranking, edges = features.rank(task, "attribution"), cp.evaluate(model, task, cp.Circuit.empty(model))
+    result = features.evaluate(task, ranking.top(len(ranking)))
+    assert (result.model_metric, result.empty_metric) == pytest.approx((edges.model_metric, edges.empty_metric))
+    assert result.metric != pytest.approx(result.empty_metric, abs=1e-3)

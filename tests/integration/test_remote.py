@@ -83,6 +83,19 @@ def test_in_the_sandbox_forward_work_is_right_and_gradient_methods_refuse(servin
             cp.discover(trusted, task, "eap")
 
 
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_unequal_pairs_and_coarser_graphs_give_the_local_results(serving, family):
+    ndif, task = serving(family), cp.load_task(tiny.unequal_rows(6), only_correct=True)
+    local, trusted = cp.load(ndif.model), cp.load(ndif.model, remote=ndif.url)
+    there, here = (cp.discover(model, task, "eap-ig") for model in (trusted, local))
+    assert_allclose(there.scores, here.scores, atol=1e-4)
+    with ndif.sandboxed():
+        models = cp.load(ndif.model, remote=ndif.url), local
+        there, here = (cp.discover(model, task, "exact", within=here.top(20)) for model in models)
+    assert_allclose(there.scores, here.scores, atol=1e-4)
+    assert np.count_nonzero(here.scores) > 4
+
+
 @pytest.mark.parametrize("method", ["learned", "acdc", "exact", "eap-ig"])
 def test_work_that_is_cut_at_every_chance_gives_the_same_result(serving, method, monkeypatch):
     monkeypatch.setattr("circuit_plugin.runner.ndif.client.STRETCH", {True: 10})
