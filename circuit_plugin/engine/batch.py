@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     from jaxtyping import Bool, Float, Int, Shaped
 
-    from ..tasks.encoding import Example
+    from ..tasks.example import Example
     from ..tasks.metrics import Metric
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from jaxtyping import Bool, Float
 
-    from ..tasks.encoding import Example
+    from ..tasks.example import Example
     from .layer import Layer
     from .network import Network
 

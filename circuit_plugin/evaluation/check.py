@@ -19,7 +19,8 @@ from ..plugin.loading import load
 from ..runner.cost import Cost, estimate
 from ..runner.experiment import Experiment, check_inputs, graph_notes
 from ..runner.memory import token_bytes
-from ..tasks.encoding import Encoded, Example, encode
+from ..tasks.encoding import encode
+from ..tasks.example import Encoded, Example
 from ..tasks.metrics import Metric, find_metric, mistakes, top_token_mistakes
 from ..tasks.task import WAYS_TO_SPLIT, Task
 from ..tasks.tokens import joined, show

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from ..graph import Ranking
     from ..runner.worker import State, Worker
-    from ..tasks.encoding import Example
+    from ..tasks.example import Example
     from .options import ExactOptions
 
 MAX_WITHOUT_CANDIDATES = 2000

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
     from ..runner.worker import State, Worker
-    from ..tasks.encoding import Example
+    from ..tasks.example import Example
 
     type Forward = Callable[[Prepared], Float[Tensor, "answer d_model"]]
     type Loss = Callable[[Prepared, Tensor], Float[Tensor, "pair"]]

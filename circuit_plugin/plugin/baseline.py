@@ -13,7 +13,7 @@ from ..engine.ablation import MEANS, record_prompts, zeros
 from ..engine.batch import aligned_positions, first_live
 from ..errors import InputError
 from ..runner.experiment import Experiment, check_graph
-from ..tasks.encoding import count_unequal
+from ..tasks.example import count_unequal
 from ..tasks.task import Task
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from ..errors import InputError, NotFiniteError
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from ..tasks.encoding import Example
+    from ..tasks.example import Example
 
 OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 

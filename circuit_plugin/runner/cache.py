@@ -20,7 +20,7 @@ from ..engine.record import final_residual
 from ..errors import UnfitCacheError
 from ..files import PathLike, as_path, atomic, open_to_seek
 from ..graph.storage import check_format, reading
-from ..tasks.encoding import Example, distinct_prompts
+from ..tasks.example import Example, distinct_prompts
 
 if TYPE_CHECKING:
     from ..engine.ablation import Means

@@ -19,7 +19,8 @@ from ..engine.ablation import MEANS
 from ..engine.batch import unscored
 from ..errors import InputError, NotFiniteError, listing, whole_number
 from ..progress import progress
-from ..tasks.encoding import Encoded, Example, count_unequal, encode_usable
+from ..tasks.encoding import encode_usable
+from ..tasks.example import Encoded, Example, count_unequal
 from ..tasks.held_out import prompt_marks
 from ..tasks.metrics import METRICS, Metric, find_metric, mistakes
 from ..tasks.task import Pair, Task

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from ..engine.ablation import Means
-    from ..tasks.encoding import Example
+    from ..tasks.example import Example
     from .worker import State, Worker
 
 

@@ -15,7 +15,7 @@ from ..engine.ablation import record_prompts
 from ..errors import UnfitCacheError
 from ..files import PathLike, make_folder, refuse_without_room, write_text
 from ..graph.storage import header
-from ..tasks.encoding import distinct_prompts
+from ..tasks.example import distinct_prompts
 from .cache import INDEX, Activations, Shard, checksum_seed, prompt_key, write_shard
 from .experiment import Experiment
 from .memory import recorded_width, token_bytes

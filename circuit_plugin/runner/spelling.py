@@ -18,7 +18,7 @@ from ..errors import InputError
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from ..tasks.encoding import Doubt, Example
+    from ..tasks.example import Doubt, Example
     from .worker import State, Worker
 
 TIMES_SCORED, TIMES_A_GUESS = 20, 100

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ..engine.network import Network
     from ..engine.record import Run
     from ..graph.tables import EdgeTables
-    from ..tasks.encoding import Example
+    from ..tasks.example import Example
     from ..tasks.metrics import Metric
     from .cache import Activations
 

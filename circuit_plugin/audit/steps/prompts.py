@@ -34,7 +34,8 @@ class Split:
         """Later steps are keyed by these facts, and so outlive a change to the task that leaves them alone."""
         from ...models.loading import placement, tokenizer_digest, weight_bytes
         from ...runner.memory import recorded_width
-        from ...tasks.encoding import distinct_prompts, encode_usable
+        from ...tasks.encoding import encode_usable
+        from ...tasks.example import distinct_prompts
 
         task = self.parts[part]
         examples = encode_usable(task, self.tokenizer, self.config).examples

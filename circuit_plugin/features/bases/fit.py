@@ -13,7 +13,7 @@ from ...engine.site_names import KINDS, layer_and_kind
 from ...engine.sites import read_sites
 from ...errors import InputError
 from ...runner.memory import heads_width
-from ...tasks.encoding import distinct_prompts
+from ...tasks.example import distinct_prompts
 from ...tasks.task import Task
 from ..texts import load_texts, tokenise
 from .worker import FeatureWorker
