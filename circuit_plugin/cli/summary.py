@@ -56,6 +56,8 @@ def print_result(result: dict[str, Any], circuit: Circuit | None, verdict: str =
         "KL": f"circuit {result['kl']:.3f}   {empty} {result['empty_kl']:.3f}",
         "Faithfulness": _faithfulness(result["faithfulness"]),
     }
+    if "method" in found and (left_out := found["task"].get("filtered_out")):
+        facts["Method"] += f", after {left_out:,} were filtered out"
     if ends := result["intervals"]["faithfulness"]:
         facts["Faithfulness"] += " (95% interval {:.3f} to {:.3f})".format(*ends)
     if result["over_optimised"]:

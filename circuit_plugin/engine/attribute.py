@@ -92,36 +92,36 @@ def attribute(
     """
     gradients = Gradients(net, batch, len(path), rules)
     vocabulary = batch.vocabulary([metric])
-    runs: dict[float, Run] = {}
+    run_at: dict[float, Run] = {}  # By its point on the path.
     if stored is None:
         # The corrupted run is also the path's start, unless a backward pass over its prefixes costs more.
         shared = 0 in path and batch.n_rows < 2 * batch.n_live and not batch.is_ragged
         with torch.set_grad_enabled(shared):
-            runs[0] = Recording(net, batch, rules=rules).record(_leaf) if shared else record(net, batch)
-        prefixes, changes = runs[0].prefixes(batch), [output.detach() for output in runs[0].outputs()]
+            run_at[0.0] = Recording(net, batch, rules=rules).record(_leaf) if shared else record(net, batch)
+        prefixes, ablated = run_at[0.0].prefixes(batch), [output.detach() for output in run_at[0.0].outputs()]
         if not shared:
-            del runs[0]
+            del run_at[0.0]
     else:
-        prefixes, changes = rebuild(net, batch, [output[batch.n_live :] for output in stored], False).qkv, stored
-    start = changes[0][: batch.n_live].to(net.device, net.dtype)
+        prefixes, ablated = rebuild(net, batch, [output[batch.n_live :] for output in stored], False).qkv, stored
+    start = ablated[0][: batch.n_live].to(net.device, net.dtype)
 
     with torch.set_grad_enabled(1 in path):
-        runs[1.0] = Recording(net, batch, prefixes, rules=rules).record(_leaf)
+        run_at[1.0] = Recording(net, batch, prefixes, rules=rules).record(_leaf)
     with torch.no_grad():
-        model_logits = net.logits(runs[1].inputs[-1], vocabulary)
-        for index, output in enumerate(runs[1].outputs()):
-            changes[index] = _difference(net, output, changes[index], batch.n_live)
+        model_logits = net.logits(run_at[1.0].inputs[-1], vocabulary)
+        # Each ablated output is let go as soon as its difference is taken.
+        changes = [_difference(net, output, ablated.pop(0), batch.n_live) for output in run_at[1.0].outputs()]
     if 1 not in path:
-        del runs[1]
+        del run_at[1.0]
 
     for point in path:
         with torch.enable_grad():
-            if point not in runs:
+            if point not in run_at:
                 between = _leaf(start + point * changes[0])
-                runs[point] = Recording(net, batch, prefixes, rules=rules).record(lambda _, x=between: x)  # type: ignore[misc]
-            logits = net.logits(runs[point].inputs[-1], vocabulary, rules)
+                run_at[point] = Recording(net, batch, prefixes, rules=rules).record(lambda _, x=between: x)  # type: ignore[misc]
+            logits = net.logits(run_at[point].inputs[-1], vocabulary, rules)
             values = batch.score(metric, logits, model_logits, vocabulary)
-            gradients.add(runs.pop(point), values.sum() * (metric.sign / len(path)))
+            gradients.add(run_at.pop(point), values.sum() * (metric.sign / len(path)))
 
     with torch.no_grad():
         scores = _contract(net, gradients, changes, groups, n_groups)

@@ -101,7 +101,7 @@ def check(
     if split_by is not None:
         choose("way to split", split_by, WAYS_TO_SPLIT)
     whole_number("seed", seed, least=0)
-    notes: list[str] = []
+    notes = ["these figures are of all pairs; a run keeps only those that the model gets right"] * task.only_correct
     if by_name:
         name, revision = os.fspath(model), load_options.get("revision")
         module = weightless(load_config(name, revision))

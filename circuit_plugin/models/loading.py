@@ -39,7 +39,8 @@ def loading(what: str, name: str) -> Iterator[None]:
     except (InputError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # transformers, the hub, safetensors and peft share no exception class.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+        cause = " ".join(lines[: 2 if lines[0].endswith(":") else 1])
         raise InputError(
             f"Cannot load the {what} {name!r}: {cause}\nCheck the name and revision. A model without safetensors "
             "weights, or with code of its own, must be loaded by you and passed to `load`."

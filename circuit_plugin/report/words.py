@@ -50,7 +50,7 @@ def methods_paragraph(found: Provenance, used: Provenance, size: str, noun: str)
         given = found.get("options", {}) | {name: found.get(name) for name in ("steps", "seed") if name in found}
         given |= {"metric": found["metric"], "ablation": found["ablation"]}
         options = [f"{name} {x}" for name, x in given.items() if isinstance(x, int | float | str) and x is not False]
-        text += f"We ranked {noun}s by {found['ranked_by']}, with {METHODS[found['method']]}, "
+        text += f"We ranked {noun}s by {found['ranked_by']}, with {METHODS.get(found['method'], found['method'])}, "
         text += f"on {counted(found['task']['pairs'], 'pair')}"
         text += f" of {_task(found)}" * (_task(found) != _task(used))
         text += f", in {_model(found)}" * (found["model"]["weights"] != used["model"]["weights"])

@@ -48,8 +48,16 @@ def as_prompt(value: Any) -> str | Messages | None:
     if isinstance(value, list | tuple):
         if not all(isinstance(part, Mapping) and {"role", "content"} <= set(part) for part in value):
             raise ValueError("a prompt must be text, or a list of messages with `role` and `content`")
-        return tuple((str(message["role"]), _content(message)) for message in value)
+        messages = tuple((_role(message), _content(message)) for message in value)
+        if messages and messages[-1][0].lower() in ("model", "gpt", "bot", "ai"):
+            raise ValueError(f"the last message's role is {messages[-1][0]!r}; for a prefill, call it 'assistant'")
+        return messages
     return None if value is None or not str(value).strip() else as_text(value)
+
+
+def _role(message: Mapping[str, Any]) -> str:
+    role = str(message["role"])
+    return role.strip().lower() if role.strip().lower() in ("system", "user", "assistant") else role
 
 
 def _content(message: Mapping[str, Any]) -> str:

@@ -58,8 +58,15 @@ class Template:
         record = {key: cells[key] for key in _KEPT if key in cells}
         if blank := [name for name, entry in entries.items() if not entry]:
             return record | {"clean": None, PROBLEM: f"its `{blank[0]}` is empty"}
+        whole = _PLACEHOLDER.fullmatch(self.answer or "")
+        texts = self.names if whole else needed
+        if lists := [name for name in texts if isinstance(cells[column_key(name)], list | tuple)]:
+            return record | {"clean": None, PROBLEM: f"its `{lists[0]}` is a list, where the template needs text"}
         prompt, spans = with_texts(self.prompt, self.slots, [entries[name] for name, _, _ in self.slots])
-        if self.answer is not None:
+        if whole:  # The cell is read as any answer is, and so may hold several.
+            cell = cells[column_key(whole[1])]
+            record["answer"] = cell if isinstance(cell, list | tuple) else entries[whole[1]]
+        elif self.answer is not None:
             record["answer"] = [_PLACEHOLDER.sub(lambda found: entries[found[1]], self.answer)]
         clean = prompt if isinstance(prompt, str) else [{"role": role, "content": text} for role, text in prompt]
         return record | {"clean": clean, "spans": spans}

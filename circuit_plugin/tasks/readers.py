@@ -19,7 +19,8 @@ MAX_PAIRS = 1_000_000
 SEPARATORS = ",\t;|"
 MAX_TITLE_ROWS = 20
 TASK_ADVICE = (
-    "Call the column of clean prompts `clean`, or say which it is with columns={'clean': NAME} (--column clean=NAME)."
+    "Call the column of clean prompts `clean`, or say which it is with columns={'clean': NAME} (--column clean=NAME). "
+    "For a table of facts, give a template= (--template)."
 )
 
 type Records = list[tuple[int, Mapping[str, Any]]]

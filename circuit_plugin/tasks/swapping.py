@@ -25,6 +25,12 @@ def with_swaps(pairs: Iterable[Pair], names: Collection[str], seed: int) -> tupl
     rows = [_Row(pair, names) for pair in pairs]
     rng, groups = random.Random(seed), defaultdict[object, list[_Row]](list)
     usable = [row for row in rows if not row.pair.problem]
+    # A prompt may stand in several rows, each with one of its right answers. None of them can be its wrong one.
+    right: dict[object, set[str]] = defaultdict(set)
+    for row in usable:
+        right[row.pair.clean].update(row.answers)
+    for row in usable:
+        row.answers = tuple(sorted(right[row.pair.clean]))
     for row in rng.sample(usable, len(usable)):
         groups[row.pair.split, row.pair.template].append(row)
     for group in groups.values():

@@ -225,3 +225,29 @@ def test_only_correct_leaves_out_and_counts_what_the_model_gets_wrong():
     backwards = [replace(pair, answer=pair.wrong_answer, wrong_answer=pair.answer) for pair in planted.task(4, 0)]
     with pytest.raises(InputError, match="gets no pair"):
         cp.discover(planted.model(0), replace(planted.task(4, 0), pairs=tuple(backwards), only_correct=True), "eap")
+
+
+def test_a_list_in_a_table_is_a_set_of_answers_and_never_text():
+    rows = [{"who": "Mary", "where": ["park", "it"]}, {"who": "Tom", "where": ["year"]}]
+    task = cp.load_task(rows, template=TEMPLATE, answer="{where}")
+    assert (task[0].answer, task[0].wrong_answer) == (("park", "it"), ("year",))
+    with pytest.raises(InputError, match="`where` is a list"):
+        cp.load_task(rows, template=TEMPLATE, answer="the {where}")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_answer_that_another_row_calls_right_is_never_the_wrong_one(seed):
+    facts = [("Mary", "park"), ("Mary", "year"), ("Tom", "year"), ("Sam", "it"), ("Kate", "so")]
+    task = cp.load_task([{"who": a, "answer": b} for a, b in facts], template="{who}", seed=seed)
+    for pair in task:
+        assert (pair.clean, *pair.wrong_answer) not in facts and (pair.corrupted, *pair.answer) not in facts
+        assert pair.problem is None
+
+
+def test_a_prefill_is_known_in_any_letter_case_and_another_name_for_it_is_refused():
+    def pair(role):
+        messages = [{"role": "User", "content": "When"}, {"role": role, "content": "so"}]
+        return cp.load_task([{"clean": messages, "answer": "it"}])[0]
+
+    assert pair("Assistant").clean == (("user", "When"), ("assistant", "so"))
+    assert "call it 'assistant'" in pair("model").problem

@@ -56,7 +56,7 @@ def judge(finding: Finding, baseline: Finding, limits: Checks) -> None:
     finding.notes["behaviour"] = (
         f"{finding.metric_name} is {finding.model_metric:.3g}, against {baseline.model_metric:.3g} for "
         f"{_name(baseline)}. With everything ablated it is {finding.empty_metric:.3g}, against "
-        f"{baseline.empty_metric:.3g}: {finding.behaviour:.0%} of the behaviour (limit {limits.min_behaviour:.0%})."
+        f"{baseline.empty_metric:.3g}: {finding.behaviour:z.0%} of the behaviour (limit {limits.min_behaviour:z.0%})."
     )
     if finding.behaviour < limits.min_behaviour:
         finding.status, finding.failed = "behaviour lost", ["behaviour"]
