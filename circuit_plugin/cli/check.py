@@ -84,7 +84,9 @@ def _sample_facts(sample: dict[str, Any]) -> dict[str, str]:
         facts["  corrupted"] = tokens("corrupted")
     if sample["aligned"]:
         together = zip(sample["clean"], (sample["corrupted"][at] for at in sample["aligned"]), strict=True)
-        facts["  aligned"] = "|".join(_escaped(own if own == other else f"{own}←{other}") for own, other in together)
+        facts["  aligned"] = "|".join(
+            _escaped(own if own == other else f"{own}←{other.lstrip()}") for own, other in together
+        )
     for name, key in [("  answer", "answers"), ("  wrong", "wrong_answers")]:
         if any(sample[key]):
             facts[name] = " then ".join(listing((f"'{_escaped(x)}'" for x in texts), 6) for texts in sample[key])

@@ -73,6 +73,8 @@ def methods_paragraph(found: Provenance, used: Provenance, size: str, noun: str)
         text += f"We left out {counted(len(skipped), 'unusable row')}. "
     if filtered := used["task"].get("filtered_out"):
         text += f"We filtered out {counted(filtered, 'pair')} beforehand. "
+    if unequal := used["task"].get("unequal_pairs"):
+        text += f"In {counted(unequal, 'pair')} of unequal length, ablated values came from aligned positions. "
     text += "Prompts were put in the chat template. " * used["chat"]
     versions = ", ".join(f"{name} {number}" for name, number in used["versions"].items())
     return f"{text}BOS: {used['bos']}. Software: {versions}."

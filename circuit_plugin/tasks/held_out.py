@@ -11,7 +11,7 @@ import xxhash
 
 from ..errors import InputError, counted
 from ..graph.provenance import TaskRecord
-from .encoding import checked_task, usable_task
+from .encoding import checked_task
 from .task import Pair, Task, parts_as_recorded
 
 _MARK_LENGTH = 8
@@ -37,10 +37,7 @@ def held_out(
     `recorded` has each circuit's provenance of its task.
     """
     whole = checked_task(task, tokenizer, config, positions)
-    parts = [parts_as_recorded(whole, each) for each in recorded]
-    if whole.origin["skipped_rows"]:  # Audits split only the usable rows.
-        usable = usable_task(task, tokenizer, config, positions)
-        parts = [x if x[0] else parts_as_recorded(usable, each) for x, each in zip(parts, recorded, strict=True)]
+    parts = [_parts(whole, each) for each in recorded]
     train, test = parts[0]
     unseen = set(test.pairs)
     for (known, others), each in zip(parts, recorded, strict=True):
@@ -55,6 +52,16 @@ def held_out(
         test = replace(
             test, pairs=pairs, notes=(*test.notes, f"left out {counted(left_out, 'pair')} used in discovery")
         )
+    return train, test
+
+
+def _parts(task: Task, recorded: TaskRecord) -> tuple[Task | None, Task]:
+    """An audit splits only the rows that it could use, so those are tried too."""
+    train, test = parts_as_recorded(task, recorded)
+    if train is None and (skipped := set(recorded.get("skipped_rows", ()))):
+        used = replace(task, pairs=tuple(pair for pair in task if pair.row not in skipped))
+        if (parts := parts_as_recorded(used, recorded))[0] is not None:
+            return parts
     return train, test
 
 

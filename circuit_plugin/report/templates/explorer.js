@@ -159,7 +159,7 @@ function drawPanel(links, effects) {
     ...ranked("What writes the answer", writers),
     ...ranked("The strongest other nodes", hinted(others.sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).map(([node, effect]) => ({ name: node, effect })))),
     attention ? make("p", { class: "note" }, "Attention is from the last token of: ", [...oneLine(attention.tokens.join(""))].slice(-200).join("")) : "",
-    make("p", { class: "note" }, "Click a node to see its edges" + (attention ? " and its attention." : " and its passages.")),
+    make("p", { class: "note" }, "Click a node to see its edges" + (attention ? " and its attention." : Object.keys(view.cards).length ? " and its passages." : ".")),
   );
 }
 
