@@ -61,4 +61,4 @@ bench: install
 	touch $@
 
 test-integration: install .ndif/installed
-	$(BIN)/pytest -m integration
+	$(BIN)/$(PYTEST) -m integration

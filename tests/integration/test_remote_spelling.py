@@ -21,7 +21,7 @@ def test_a_wrong_spelling_stops_a_remote_run_and_a_right_one_costs_one_request(t
     with Processes(tmp_path) as processes:
         ndif = Ndif(processes, tmp_path / "model")
         for path in (nullcontext, ndif.sandboxed):
-            monkeypatch.setattr("circuit_plugin.runner.spelling._LOG_PROBS", {})
+            monkeypatch.setattr("circuit_plugin.runner.experiment._PLAIN_SCORES", {})
             with path():
                 model, requests = cp.load(ndif.model, remote=ndif.url), []
                 with pytest.raises(cp.InputError, match="spaced wrongly"):
