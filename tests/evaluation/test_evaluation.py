@@ -104,7 +104,7 @@ def test_check_reports_rows_behaviour_and_the_true_cache_size(tmp_path):
     rows = [
         {"clean": p.clean, "corrupted": p.corrupted, "answer": p.answer, "wrong_answer": p.wrong_answer} for p in task
     ]
-    report = cp.check(model, cp.load_task([*rows, {**rows[0], "corrupted": " so"}]))
+    report = cp.check(model, cp.load_task([*rows, {**rows[0], "corrupted": rows[0]["clean"]}]))
     assert report.usable == 12 and [row for row, _ in report.unusable] == [13]
     assert "".join(report.samples[0]["clean"]) == "<s>" + task[0].clean and report.samples[0]["answers"] == [
         list(task[0].answer)

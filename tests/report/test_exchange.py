@@ -162,7 +162,7 @@ def test_figures_and_tables(tmp_path):
     assert "logits" in cp.draw(cp.Circuit.empty(model))._repr_svg_()
     assert (
         ranking.to_table()["edge"].to_pylist() == list(ranking)
-        and result.to_table().to_pandas()["kl"].mean() == result.kl
+        and result.to_table().column("kl").to_numpy().mean() == result.kl
     )
     assert "a1.h2-&gt;logits" in ranking._repr_html_() and "100 more rows" in ranking._repr_html_()
     assert "faithfulness" in result._repr_html_() and "<iframe" in cp.study(model, task, ranking.top(4))._repr_html_()
