@@ -58,6 +58,7 @@ def test_scores_agree_with_finite_differences(family):
         expected = sum(ranking[edge] * amount for edge, amount in direction.items())
         # Most families compute their norms in float32 whatever the model's type, which limits the step.
         step, tolerance = (1e-5, 1e-7) if family in ("gpt2", "opt") else (2e-3, 5e-4)
+        step = 8e-4 if family == "qwen3.5" else step  # Its metric curves more sharply.
         assert slow.derivative(model, task, direction, step) == pytest.approx(expected, abs=tolerance)
         assert abs(expected) > tolerance
 
