@@ -16,6 +16,7 @@ BENCHMARKS = {
     "shift": "shift",
     "report": "reports",
     "gpu": "gpu",
+    "scale": "scale",
 }
 QUICK = ["speed", "growth", "mask-step", "lengths"]
 

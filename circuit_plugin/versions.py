@@ -25,7 +25,7 @@ VERSIONS = {
     "shift": 1,
     "behaviours": 1,
     # The arrays that an unfinished run saves.
-    "progress": 1,
+    "progress": 2,
 }
 
 ABLATION_STEPS = tuple(step for step in VERSIONS if step.endswith(" ablation"))

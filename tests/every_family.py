@@ -34,13 +34,44 @@ SIZES = {
 }
 TINY = {name: size for size, names in SIZES.items() for name in names.split()}
 MOST_WEIGHTS, SECONDS = 30e6, 40
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 4}
+OWN = {
+    "bamba": _MAMBA,
+    "granitemoehybrid": _MAMBA,
+    "bailing_hybrid": {"num_group": 1, "n_group": 1},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 32},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": {"shared_experts_intermediate_size": 48},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "kolibri1_1": {"head_dim": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"head_dim": 16, "n_groups": 1},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "plbart": {"decoder_attention_heads": 4},
+    "qwen4_exp_text": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 8},
+    "reformer": {"axial_pos_embds": False},
+    "whisper": {"decoder_attention_heads": 4},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 8, "mamba_dt_rank": 4, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+}
+"""Settings that these kinds need beside the sizes."""
 
 
 def shrunk(config):
     fields = config.to_dict()
     settings = {name: TINY[name] for name, value in fields.items() if name in TINY and not isinstance(value, list)}
     settings |= {name: 1 for name in ("pad_token_id", "bos_token_id", "eos_token_id") if name in fields}
-    return settings | ({"is_decoder": True} if "is_decoder" in fields else {})
+    settings |= {name: shrunk(part) for name in config.sub_configs if (part := getattr(config, name, None))}
+    if "qk_rope_head_dim" in settings:  # Such a config works its head_dim out itself.
+        settings.pop("head_dim", None)
+    return settings | ({"is_decoder": True} if "is_decoder" in fields else {}) | OWN.get(config.model_type, {})
 
 
 def built(kind):

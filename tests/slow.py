@@ -5,6 +5,7 @@ weight layouts but the order of a fused projection's outputs: every q, k and v i
 whole projection, and every head a call of the whole output projection.
 """
 
+import re
 from functools import partial
 
 import torch
@@ -29,11 +30,21 @@ def run(model, ids, weight=None, ablated=None, idle=(), gradients=False):
         busy.pop()
         return result
 
+    # Gemma 4 rescales its stream after each block. Outputs are noted as if it did not.
+    units = [1.0]
+    for block in hf.get_submodule(layout.blocks):
+        units.append(units[-1] * float(getattr(block, "layer_scalar", 1)))
+
     def read(receiver, residual):
+        unit = units[-1 if receiver == "logits" else int(re.search(r"\d+", receiver)[0])]
         x = residual.reshape(1, len(ids), -1)
         for sender, output in outputs.items():
-            if weight is not None and graph.valid[graph.senders.index(sender), graph.receivers.index(receiver)]:
-                x = x - (1 - weight(sender, receiver)) * (output - ablated[sender])
+            if (
+                weight is not None
+                and sender in graph.senders
+                and graph.senders.index(sender) < graph.n_read[graph.receivers.index(receiver)]
+            ):
+                x = x - (1 - weight(sender, receiver)) * (output - ablated[sender]) * unit
         return x.reshape(residual.shape)
 
     hooks = []
@@ -43,6 +54,30 @@ def run(model, ids, weight=None, ablated=None, idle=(), gradients=False):
 
     def after(module, function):
         hooks.append(module.register_forward_hook(lambda _, args, out: None if busy else function(args[0], out)))
+
+    def add_gemma4_mlp(index, block):
+        """All that follows attention reads the stream. So attention's output is changed, and then changed back."""
+
+        def own_embedding(_, args):
+            own = args[1]
+            if weight is not None and own is not None:
+                own = own - (1 - weight("input", f"m{index}")) * (own - ablated[f"own {index}"])
+            outputs[f"own {index}"] = torch.zeros(len(ids), 0) if own is None else args[1][0]
+            return args[0], own
+
+        def attended(_, added):
+            seen["true"] = seen["residual"] + added
+            seen["read"] = read(f"m{index}", seen["true"])
+            return seen["read"] - seen["residual"]
+
+        def ended(_, y):
+            added = y / block.layer_scalar - seen["read"]
+            outputs[f"m{index}"] = added[0] / units[index]
+            return (seen["true"] + added) * block.layer_scalar
+
+        hooks.append(block.register_forward_pre_hook(own_embedding))
+        after(block.post_attention_layernorm, attended)
+        after(block, ended)
 
     def add_layer(index, block):
         norm = block.get_submodule(layout.attention_norm) if layout.attention_norm else torch.nn.Identity()
@@ -81,14 +116,18 @@ def run(model, ids, weight=None, ablated=None, idle=(), gradients=False):
             if layout.attention_post_norm:
                 post = block.get_submodule(layout.attention_post_norm)  # An RMS norm: Gemma's keeps its gain less 1.
                 gain, epsilon = (
-                    (1 + post.weight, post.eps) if hasattr(post, "eps") else (post.weight, post.variance_epsilon)
+                    ((not layout.gemma4) + post.weight, post.eps)
+                    if hasattr(post, "eps")
+                    else (post.weight, post.variance_epsilon)
                 )
                 factor = gain * (total.square().mean(-1, keepdim=True) + epsilon).rsqrt()
             for head in range(graph.n_heads):
                 own = quietly(out, z * (owners == head)) - quietly(out, 0 * z)
-                outputs[f"a{index}.h{head}"] = (own * factor)[0]
+                outputs[f"a{index}.h{head}"] = (own * factor)[0] / units[index]
 
         after(out, split_heads)
+        if layout.gemma4:
+            return add_gemma4_mlp(index, block)
         first, last = (block.get_submodule(path) for path in (layout.mlp[0], layout.mlp_post_norm or layout.mlp[-1]))
         if layout.mlp_norm:
             before(block.get_submodule(layout.mlp_norm), lambda x: read(f"m{index}", x))
@@ -154,9 +193,8 @@ def unreached(graph, weight):
     """The senders that no path of edges with any weight leads to from the input."""
     reached = {"input"}
     for number, receiver in enumerate(graph.receivers):
-        senders = [name for name, valid in zip(graph.senders, graph.valid[:, number], strict=True) if valid]
-        if any(sender in reached and weight(sender, receiver) for sender in senders):
-            reached |= {name for name, fed in zip(graph.senders, graph.feeds[number], strict=True) if fed}
+        if any(sender in reached and weight(sender, receiver) for sender in graph.senders[: graph.n_read[number]]):
+            reached |= {graph.senders[fed] for own, fed in graph.feeding.T if own == number}
     return set(graph.senders) - reached
 
 

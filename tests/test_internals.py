@@ -19,7 +19,13 @@ import tiny
 
 ROOT = Path(__file__).parents[1]
 PRIVATE = {
-    "torch_internals.py": {"_forward_hooks", "_forward_pre_hooks", "_linear_pointwise", "_reorder_linear_weight"},
+    "torch_internals.py": {
+        "_forward_hooks",
+        "_forward_pre_hooks",
+        "_linear_pointwise",
+        "_reorder_linear_weight",
+        "_attn_implementation",
+    },
     "nnsight_internals.py": {"_module", "_edits", "_remoteable_get_env", "_serialize", "_ID_CACHE"},
 }
 
@@ -51,6 +57,7 @@ def test_torch_still_has_them():
     assert set(torch_internals.hooks_of(layer)) == {handle.id for handle in handles}
     paths = [path for path, _ in torch.nn.Sequential(torch.compile(layer)).named_modules()]
     assert [*filter(None, map(torch_internals.compiled_child, paths))] == ["0"]
+    assert torch_internals.attention_implementation(tiny.module("llama")) == "sdpa"
     if torch.backends.mkldnn.is_available():
         product = torch_internals.onednn_linear(x, torch_internals.onednn_layout(layer.weight, 3), layer.bias)
         torch.testing.assert_close(product, x @ layer.weight.T + layer.bias)

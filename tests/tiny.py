@@ -44,6 +44,7 @@ _FALCON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6}
 _LATENT |= {"v_head_dim": 5, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _LINEAR = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 4, "linear_value_head_dim": 6}
+_GEMMA4 = {**_GROUPED, "global_head_dim": 16, "sliding_window": 3}
 _SMALL = {"n_embd": 24, "n_layer": 2, "n_head": 4}
 
 FAMILIES = {
@@ -61,6 +62,17 @@ FAMILIES = {
     "gemma": ("gemma", {**_GROUPED, "num_key_value_heads": 1}),
     "gemma2": ("gemma2", {**_GROUPED, "sliding_window": 3, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", {**_GROUPED, "sliding_window": 3}),
+    "gemma4-small": (
+        "gemma4_text",
+        {**_GEMMA4, "num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+        | {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": VOCABULARY},
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        {**_GEMMA4, "layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
+        | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 16}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 5.0},
+    ),
     "exaone4": ("exaone4", {**_GROUPED, "sliding_window": 3, "sliding_window_pattern": 2}),
     "olmo2": ("olmo2", {**_BASE, "num_key_value_heads": 2}),
     "olmo3": ("olmo3", {**_BASE, "num_key_value_heads": 2, "sliding_window": 3}),
@@ -123,6 +135,9 @@ def randomised(model, dtype=torch.float32, seed=0):
         for weight in model.parameters():
             noise = torch.randn(weight.shape, generator=generator)
             weight.copy_(0.25 * noise + (weight if weight.dim() == 1 else 0))
+        for name, factor in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                factor.uniform_(0.05, 0.9, generator=generator)
     return model.to(dtype).eval()
 
 

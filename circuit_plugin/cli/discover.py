@@ -1,6 +1,7 @@
 """`circuits discover`."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from inspect import signature
 from pathlib import Path
@@ -14,7 +15,7 @@ from ..errors import InputError, choose, share
 from ..files import write_text
 from ..methods.catalogue import DEFAULT_METHOD, METHODS, aimed_at, method_options, option_help
 from . import options as o
-from .run_folder import CIRCUIT_FILES, RunFolder, alone_in, experiment_settings, file_digest
+from .run_folder import CIRCUIT_FILES, RunFolder, alone_in, experiment_settings, file_digest, is_follower
 from .summary import out as terminal
 from .summary import print_json, print_result
 
@@ -68,7 +69,7 @@ def discover(
         options["unrelated"] = [train for train, _ in others]
     method_options(method, options)
 
-    with alone_in(out):
+    with nullcontext() if is_follower() else alone_in(out):
         from ..runner.experiment import Experiment
         from ..tasks.encoding import checked_task
         from ..tasks.held_out import prompt_marks
@@ -100,19 +101,24 @@ def discover(
                 ranking = cp.Ranking.load(kept)
             else:
                 ranking = cp.discover(loaded, train, method, resume=run.work, memory=memory, **options)
-            ranking.save(run.work / "ranking.parquet")
+            if not is_follower():
+                ranking.save(run.work / "ranking.parquet")
             if faithfulness is None:
                 circuit = ranking.chosen(edges)
             else:
                 circuit = cp.smallest_circuit(loaded, validation, ranking, faithfulness, memory=memory)
                 seen = circuit.provenance["task"] | {"prompts": prompt_marks([*train, *validation])}
                 circuit = replace(circuit, provenance=circuit.provenance | {"task": seen})
-            circuit.save(run.work / "circuit.json")
             parts: dict[str, Any] = {"circuit": circuit, "train": train, "extras": extras or (), "unrelated": held_out}
-            found = cp.study(loaded, test, ranking, memory=memory, resume=run.work, **parts)
+            found = cp.study(loaded, test, ranking, memory=memory, resume=None if is_follower() else run.work, **parts)
+            if is_follower():
+                return
+            circuit.save(run.work / "circuit.json")
             found.save(run.work)
             write_text(run.work / "evaluation.json", json.dumps(found.data["result"], indent=1))
             run.publish()
+        if is_follower():
+            return
         result, circuit = json.loads((out / "evaluation.json").read_bytes()), cp.Circuit.load(out / "circuit.json")
         verdict = cp.Study.load(out / "study.json").verdict
     if as_json:

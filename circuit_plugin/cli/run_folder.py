@@ -5,6 +5,7 @@ for the run, and also holds its progress, so the same command goes on after a ki
 """
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,6 +25,11 @@ CIRCUIT_FILES = ("ranking.parquet", "circuit.json", "evaluation.json", "study.js
 REDRAWN = ("study.json", "report.html")
 """`circuits report` may write these again, for the same run."""
 UNFINISHED = ".unfinished"
+
+
+def is_follower() -> bool:
+    """Under torchrun, all processes share the work, and only the first writes and prints the results."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
 
 
 @contextmanager

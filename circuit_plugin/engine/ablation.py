@@ -40,7 +40,7 @@ def sum_by_position(net: Network, prompts: list[list[int]]) -> Means:
 
 
 def zeros(net: Network, positions: int) -> Means:
-    widths = [net.d_model]
+    widths = [net.d_input]
     for layer in net.layers:
         widths += [layer.n_heads * layer.d_head, net.d_model]
     return [torch.zeros(positions, width, dtype=net.dtype, device=net.device) for width in widths]
@@ -50,7 +50,7 @@ def by_rows(means: Means, batch: Batch, first_tokens: dict[int, list[Tensor]]) -
     """Each sender's ablated output on the batch's rows. Those of prefix rows are among `first_tokens`."""
     positions = batch.position[: batch.n_live].clamp(max=len(means[0]) - 1)
     outputs = [torch.as_tensor(mean, device=positions.device)[positions] for mean in means]
-    spared = [first_tokens[batch.examples[pair]["clean"][0]] for pair in batch.pair[batch.n_live :].tolist()]
+    spared = [first_tokens[batch.examples[pair]["clean"][0]] for pair, _ in batch.places[batch.n_live :]]
     return [torch.cat([output, *(own[sender] for own in spared)]) for sender, output in enumerate(outputs)]
 
 

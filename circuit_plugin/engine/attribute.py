@@ -17,6 +17,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, override
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,18 +36,23 @@ if TYPE_CHECKING:
 
 
 class Gradients:
-    """The metric's gradients at every receiver, added up over the steps of a path."""
+    """The metric's gradients at every receiver, added up over the steps of a path. Each layer keeps its own."""
 
     def __init__(self, net: Network, batch: Batch, steps: int, rules: Rules) -> None:
         self.net, self.rows, self.rules, self.step = net, batch.n_live, rules, 0
-        n_layers, width = len(net.layers), net.layers[0].qkv_width
-        self.at_qkv = net.buffer("at qkv", n_layers, self.rows, net.n_qkv, width).zero_()
+
+        def by_layer(name: str, *shape: int) -> list[Tensor]:
+            return [net.buffer(f"{name} {x.index}", self.rows, *shape, device=x.store) for x in net.layers]
+
+        self.at_qkv = [x.zero_() for x in by_layer("at qkv", net.n_qkv, net.layers[0].qkv_width)]
         """The formula's s g."""
-        self.at_others = net.buffer("at others", n_layers + 1, self.rows, net.d_model).zero_()
-        """At each MLP's input, then at that of the logits."""
-        self.directions = net.buffer("directions", self.rows, n_layers, steps, net.d_model)
-        self.amounts = net.buffer("amounts", self.rows, n_layers, steps, net.n_qkv)
-        """The formula's second term is each of these times its layer's direction, the centred residual."""
+        self.at_mlps = [x.zero_() for x in by_layer("at mlp", net.d_model + net.layers[0].own_width)]
+        self.at_logits = net.buffer("at logits", self.rows, net.d_model, device=net.layers[-1].store).zero_()
+        self.directions, self.amounts = (
+            by_layer("directions", steps, net.d_model),
+            by_layer("amounts", steps, net.n_qkv),
+        )
+        """The formula's second term is each amount times its layer's direction, the centred residual."""
 
     def add(self, run: Run, value: Tensor) -> None:
         """Add the gradients of `value`, which was computed from `run`."""
@@ -54,25 +60,24 @@ class Gradients:
         mlp_inputs = run.inputs[net.n_qkv :: net.n_qkv + 1]
         found = torch.autograd.grad(value, [*run.qkv, *mlp_inputs, run.inputs[-1]])
         with torch.no_grad():
-            for total, gradient in zip(self.at_others, found[len(net.layers) :], strict=True):
+            for total, gradient in zip([*self.at_mlps, self.at_logits], found[len(net.layers) :], strict=True):
                 total[: len(gradient)] += gradient[: self.rows]
             for layer in net.layers:
                 self._add_at_qkv(layer, run, found[layer.index])
         self.step += 1
 
     def _add_at_qkv(self, layer: Layer, run: Run, found: Tensor) -> None:
-        norm = layer.attention.norm_before
-        centred = norm.centre(run.inputs[layer.first_receiver][: self.rows])
+        norm, index = layer.attention.norm_before, layer.index
+        centred = norm.centre(layer.summable(run.inputs[layer.first_receiver][: self.rows]))
         scale = norm.scale(centred)
         gradient = layer.summable(found[: self.rows]) * scale[..., None]
-        self.at_qkv[layer.index] += gradient
-        self.directions[:, layer.index, self.step] = centred
+        self.at_qkv[index] += gradient.to(layer.store)
+        self.directions[index][:, self.step] = centred
         if not norm.is_present or self.rules["hold_norm_scale"]:
-            self.amounts[:, layer.index, self.step] = 0
+            self.amounts[index][:, self.step].zero_()
         else:
-            varying = layer.summable(run.qkv[layer.index][: self.rows]) - layer.constant_part()
-            amounts = torch.linalg.vecdot(gradient, varying) * (scale / -self.net.d_model)
-            self.amounts[:, layer.index, self.step] = amounts
+            varying = layer.summable(run.qkv[index][: self.rows]) - layer.constant_part()
+            self.amounts[index][:, self.step] = torch.linalg.vecdot(gradient, varying) * (scale / -self.net.d_model)
 
 
 def attribute(
@@ -81,10 +86,10 @@ def attribute(
     stored: list[Tensor] | None,
     metric: Metric,
     path: list[float],
-    groups: Int[Tensor, "row"],
+    groups: Int[np.ndarray, "row"],
     n_groups: int,
     rules: Rules = PLAIN,
-) -> tuple[Float[Tensor, "group sender receiver"], Bool[Tensor, "pair"]]:
+) -> tuple[Float[Tensor, "group edge"], Bool[Tensor, "pair"]]:
     """Scores summed over the batch for each group of live rows, and whether each pair's were finite.
 
     Gradients are averaged over `path`: points on the line from the ablated input (0) to the clean one (1).
@@ -117,7 +122,7 @@ def attribute(
     for point in path:
         with torch.enable_grad():
             if point not in run_at:
-                between = _leaf(start + point * changes[0])
+                between = _leaf(start + point * changes[0].to(start))
                 run_at[point] = Recording(net, batch, prefixes, rules=rules).record(lambda _, x=between: x)  # type: ignore[misc]
             logits = net.logits(run_at[point].inputs[-1], vocabulary, rules)
             values = batch.score(metric, logits, model_logits, vocabulary)
@@ -125,69 +130,96 @@ def attribute(
 
     with torch.no_grad():
         scores = _contract(net, gradients, changes, groups, n_groups)
-        by_row = gradients.at_qkv.sum((0, 2, 3)) + gradients.at_others.sum((0, 2)) + sum(x.sum(1) for x in changes)
+        parts = [*gradients.at_qkv, *gradients.at_mlps, gradients.at_logits, *changes]
+        by_row = torch.stack([x.flatten(1).sum(1).to(net.device) for x in parts]).sum(0)
         return scores, torch.isfinite(batch.by_pair(by_row) + values)
 
 
 def _contract(
-    net: Network, gradients: Gradients, changes: list[Tensor], groups: Tensor, n_groups: int
-) -> Float[Tensor, "group sender receiver"]:
+    net: Network, gradients: Gradients, changes: list[Tensor], groups: np.ndarray, n_groups: int
+) -> Float[Tensor, "group edge"]:
     """`changes` are the senders' differences, as `Run.outputs` lists them."""
-    most = rows_at_once(net.device, gradients.rows, 4 * net.n_qkv * net.d_model)
-    scores = torch.zeros(n_groups, net.n_senders, net.n_receivers, dtype=net.dtype, device=net.device)
-    members = groups.argsort(stable=True).split(groups.bincount(minlength=n_groups).tolist())
-    for total, group in zip(scores, members, strict=True):
-        if len(group):
+    most = net.thrift.rows or rows_at_once(net.device, 4 * net.n_qkv * net.d_model)
+    scores = torch.zeros(n_groups, len(net.graph), dtype=net.dtype, device=net.device)
+    for number, total in enumerate(scores):
+        if len(group := np.flatnonzero(groups == number)):
             # Chunks of about equal size, and an odd one, which `batched` is fastest on.
             size = math.ceil(len(group) / math.ceil(len(group) / most)) | 1
-            for rows in group.split(size):
+            for rows in np.split(group, range(size, len(group), size)):
                 _Contraction(net, gradients, changes, rows, total).run()
-    return scores * torch.as_tensor(net.layout["valid"], device=net.device)
+    return scores
 
 
 class _Contraction(GivenOutputs):
-    """Adds some rows' Δ · gradient to a table of scores. Its stream is the number of senders so far."""
+    """Adds some rows' Δ · gradient to the edges' scores. Its stream is the number of senders so far.
 
-    def __init__(self, net: Network, gradients: Gradients, changes: list[Tensor], rows: Tensor, scores: Tensor) -> None:
-        self.net, self.gradients, self.outputs, self.chosen = net, gradients, changes, rows
-        self.to_logits = scores[:, -1]
-        by_layer = scores[:, :-1].unflatten(1, (len(net.layers), net.n_qkv + 1))
-        self.to_qkv, self.to_mlps = by_layer[:, :, :-1], by_layer[:, :, -1]
+    The senders' Δ move along with the walk, so that each layer's products are taken on its own device.
+    """
+
+    def __init__(
+        self, net: Network, gradients: Gradients, changes: list[Tensor], rows: np.ndarray, scores: Tensor
+    ) -> None:
+        self.net, self.gradients, self.outputs, self.scores = net, gradients, changes, scores
+        self.chosen = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else torch.from_numpy(rows)
         # Only factors and each chunk's product are rounded to this type. The sums inside and over products are wide.
-        self.dtype = torch.bfloat16 if net.cpu_bfloat16 else net.dtype
-        self.deltas = net.buffer("deltas", net.n_senders, len(rows), net.d_model, dtype=self.dtype)
+        narrow = net.cpu_bfloat16 or (net.layers[0].dtype == torch.bfloat16 and net.device.type != "cpu")
+        self.dtype, shape = torch.bfloat16 if narrow else net.dtype, (net.n_senders, len(rows), net.d_model)
+        self.deltas = net.buffer("deltas 0", *shape, device=net.device, dtype=self.dtype)
 
     def run(self) -> None:
-        net, gradients, rows, deltas = self.net, self.gradients, self.chosen, self.deltas
-        deltas[0] = self.outputs[0][rows]
+        net, gradients, rows = self.net, self.gradients, self.chosen
+        self.deltas[0] = self.outputs[0][rows, : net.d_model]
         self.through(net.layers, 1)
+        deltas = self.deltas
 
-        # The other receivers are few, so all senders meet them in one product. Cells that are no edge are masked later.
-        at_others = linear(deltas.flatten(1), gradients.at_others[:, rows].flatten(1).to(self.dtype))
-        self.to_mlps += at_others[:, :-1]
-        self.to_logits += at_others[:, -1]
+        def together(values: list[Tensor], axis: int) -> Tensor:
+            return torch.stack([x[rows][..., : net.d_model].to(deltas) for x in values], axis)
 
+        # The other receivers are few, so all senders meet them in one product. Only the cells that are edges are used.
+        at_others = linear(deltas.flatten(1), together([*gradients.at_mlps, gradients.at_logits], 0).flatten(1)).T
         # In bfloat16 the product would make this copy itself, ten times more slowly.
         by_row = deltas.transpose(0, 1).contiguous() if net.cpu_bfloat16 else deltas.transpose(0, 1)
-        along = by_row @ gradients.directions[rows].flatten(1, 2).to(self.dtype).mT
-        along = along.to(net.dtype).unflatten(-1, (len(net.layers), -1))
-        self.to_qkv += torch.einsum("tslk,tlku->slu", along, gradients.amounts[rows])
+        along = (together(gradients.directions, 1).flatten(1, 2) @ by_row.mT).unflatten(1, (len(net.layers), -1))
+        for layer in net.layers:
+            amounts = gradients.amounts[layer.index][rows].to(along.device).flatten(0, 1)
+            own = along[:, layer.index, :, : layer.first_sender].to(net.dtype).flatten(0, 1)
+            self._add(layer.first_receiver, amounts.T @ own)
+            self._add(layer.first_receiver + layer.n_qkv, at_others[layer.index, None])
+            if layer.own_width:
+                gradient = gradients.at_mlps[layer.index][rows, net.d_model :]
+                effect = (gradient * layer.own_part(self.outputs[0])[rows].to(gradient)).sum()
+                self.scores[net.graph.first_edges[layer.first_receiver + layer.n_qkv]] += effect.to(net.device)
+        self._add(net.n_receivers - 1, at_others[-1:])
+
+    def _add(self, first: int, table: Float[Tensor, "receiver sender"]) -> None:
+        """Add to the scores of the receivers from `first` on, which all read the same senders."""
+        start, count = int(self.net.graph.first_edges[first]), int(self.net.graph.n_read[first])
+        self.scores[start : start + len(table) * count].view(-1, count).add_(table[:, :count].to(self.net.device))
 
     @override
     def qkv(self, layer: Layer, stream: Any) -> None:
-        at_vectors = self.gradients.at_qkv[layer.index, self.chosen].to(self.dtype).transpose(0, 1)
-        at_inputs = layer.at_inputs(at_vectors)
-        self.to_qkv[:stream, layer.index] += linear(self.deltas[:stream].flatten(1), at_inputs.flatten(1))
+        self.deltas = self.deltas.to(layer.device)
+        at_vectors = self.gradients.at_qkv[layer.index][self.chosen].to(self.deltas).transpose(0, 1)
+        self._add(
+            layer.first_receiver, linear(self.deltas[:stream].flatten(1), layer.at_inputs(at_vectors).flatten(1)).T
+        )
+
+    @override
+    def heads(self, layer: Layer, qkv: None) -> Tensor:
+        return GivenOutputs.heads(self, layer, qkv)[self.chosen].to(self.deltas).transpose(0, 1)
 
     @override
     def add_heads(self, layer: Layer, stream: int, heads: Tensor) -> int:
-        changes = heads[self.chosen].to(self.dtype).transpose(0, 1)
-        batched(changes, layer.writing(dtype=self.dtype), self.deltas[stream : stream + layer.n_heads])
+        batched(heads, layer.writing(dtype=self.dtype), self.deltas[stream : stream + layer.n_heads])
         return stream + layer.n_heads
 
     @override
+    def mlp(self, layer: Layer, stream: object) -> Tensor:
+        return self.outputs[2 + 2 * layer.index][self.chosen]
+
+    @override
     def add_mlp(self, layer: Layer, stream: int, mlp: Tensor) -> int:
-        self.deltas[stream] = mlp[self.chosen]
+        self.deltas[stream] = mlp
         return stream + 1
 
 
@@ -197,5 +229,5 @@ def _leaf(x: Tensor) -> Tensor:
 
 def _difference(net: Network, new: Tensor, old: Tensor, rows: int) -> Tensor:
     """`new - old` on the first `rows` rows, with zeros for those that were not computed."""
-    difference = new.to(net.device, net.dtype) - old[: len(new)].to(net.device, net.dtype)
+    difference = new.to(net.dtype) - old[: len(new)].to(new.device, net.dtype)
     return difference if len(new) == rows else torch.nn.functional.pad(difference, (0, 0, 0, rows - len(new)))

@@ -13,7 +13,7 @@ Rows are those of the clean prompts. Corrupted prompts of other lengths run in a
 
 from __future__ import annotations
 
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TYPE_CHECKING
 
 import torch
@@ -77,9 +77,8 @@ class Batch:
         self.is_ragged = any("aligned" in example for example in examples)
         self.size, self.width = len(examples), max(len(example["clean"]) for example in examples)
         # Padding goes on the right, where causal attention never looks, so no mask is needed.
-        self.clean = self._padded([example["clean"] for example in examples])
-        if not self.is_ragged:
-            self.corrupted = self._padded([example["corrupted"] or example["clean"] for example in examples])
+        clean = self._padded([example["clean"] for example in examples])
+        corrupted = [] if self.is_ragged else self._padded([x["corrupted"] or x["clean"] for x in examples])
 
         self.starts = starts = starts or [first_live(example, spared) for example in examples]
         live = sorted(
@@ -101,28 +100,33 @@ class Batch:
                     cells.append((pair, position))
                 row_at[pair, position] = row
         self.n_rows = len(cells)
-        self.pair, self.position = torch.tensor(cells, device=device).T
-        self.cells = self.pair * self.width + self.position
+        self.places = cells
+        """Each row's pair and position, which `pair` and `position` have on the device."""
         # Padding repeats its own pair's last row, so that one pair's overflow cannot reach another.
         spread = [
             row_at[pair, min(position, len(example["clean"]) - 1)]
             for pair, example in enumerate(examples)
             for position in range(self.width)
         ]
-        self._spread = torch.tensor(spread, device=device)
 
         scored = [(examples[pair], examples[pair]["positions"].index(at)) for pair, at in cells[: self.n_answers]]
         marks = [
             [(row, token) for row, (example, at) in enumerate(scored) for token in example[kind][at]]  # type: ignore[literal-required]
             for kind in ("answers", "wrong_answers")
         ]
-        self._marks = [torch.tensor(cells, dtype=torch.long, device=device).view(-1, 2).T for cells in marks]
-        self.answer_tokens = torch.cat([tokens for _, tokens in self._marks]).unique()
+        tokens = sorted({token for cells in marks for _, token in cells})
+        columns = [[cell[side] for cell in each] for each in (cells, *marks) for side in (0, 1)]
+        parts = [clean, corrupted, spread, self.spans, tokens, *columns]
+        # One transfer for all.
+        found = torch.tensor(list(chain.from_iterable(parts)), device=device).split(list(map(len, parts)))
+        self.clean, self.corrupted = (ids.view(-1, self.width) for ids in found[:2])
+        self._spread, self._spans, self.answer_tokens, self.pair, self.position = found[2:7]
+        self._marks, self.cells = [found[7:9], found[9:]], self.pair * self.width + self.position
 
     def aligned(self) -> Int[Tensor, "row"]:
         """For each row, its position in the corrupted prompt."""
-        maps = self._padded([list(aligned_positions(example)) for example in self.examples])
-        return maps.to(self.pair.device)[self.pair, self.position]
+        maps = [aligned_positions(example) for example in self.examples]
+        return torch.tensor([maps[pair][position] for pair, position in self.places], device=self.pair.device)
 
     def counterpart(self) -> tuple[Batch, Int[Tensor, "row"]]:
         """A batch of the corrupted prompts alone, and for each row of this one, the row of it that is aligned."""
@@ -133,8 +137,8 @@ class Batch:
         other = Batch(alone, self.pair.device, starts=self.starts)
         return other, other._spread[self.pair * other.width + self.aligned()]
 
-    def _padded(self, prompts: list[list[int]]) -> Tensor:
-        return torch.tensor([ids + ids[-1:] * (self.width - len(ids)) for ids in prompts])
+    def _padded(self, prompts: list[list[int]]) -> list[int]:
+        return [token for ids in prompts for token in ids + ids[-1:] * (self.width - len(ids))]
 
     def real_tokens(self) -> Bool[Tensor, "pair pos"]:
         """False where there is padding."""
@@ -149,6 +153,12 @@ class Batch:
         """The first `count` rows, from values for every cell of the batch."""
         return tokens.index_select(0, self.cells[:count].to(tokens.device))
 
+    def by_span(self, values: Shaped[Tensor, "#span ..."]) -> Shaped[Tensor, "live ..."]:
+        """For each live row, its span's value, or the only one."""
+        if len(values) == 1:
+            return values.expand(self.n_live, *values.shape[1:])
+        return values.index_select(0, self._spans.to(values.device))
+
     def segments(self, count: int) -> list[tuple[int, int, int]]:
         """The first `count` rows as runs of one span: (span, start, stop)."""
         runs, start = [], 0
@@ -158,7 +168,9 @@ class Batch:
 
     def by_pair(self, values: Float[Tensor, "row ..."]) -> Float[Tensor, "pair ..."]:
         """Add up values for the first rows into one for each pair."""
-        return values.new_zeros(self.size, *values.shape[1:]).index_add(0, self.pair[: len(values)], values)
+        return values.new_zeros(self.size, *values.shape[1:]).index_add(
+            0, self.pair[: len(values)].to(values.device), values
+        )
 
     def vocabulary(self, metrics: list[Metric]) -> Int[Tensor, "vocab"] | None:
         """The only tokens whose logits these metrics read, or None if they need all."""

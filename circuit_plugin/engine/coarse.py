@@ -13,7 +13,6 @@ from torch import Tensor
 from .layer import Layer
 from .nnsight_internals import module_of
 from .norm import PLAIN
-from .sandbox import SandboxedLayer
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -42,7 +41,7 @@ class CoarseLayer(Layer):
 
     @override
     def attend(self, batch: Batch, qkv: Float[Tensor, "row qkv d_model"], rows: int) -> Tensor:
-        blank, inputs = self.attention.entry.input, [batch.spread(x) for x in qkv.unbind(1)]
+        blank, inputs = self.attention.entry.input, [batch.spread(x) for x in self.local(qkv).unbind(1)]
         if self.attention.norm_before.is_present:
             # Anything but the projections that reads the norm then gets zeros, which the self-check sees.
             self.attention.entry.skip(blank if self.attention.modules else inputs[0])
@@ -54,13 +53,3 @@ class CoarseLayer(Layer):
     def at_inputs(self, at_vectors: Tensor) -> Tensor:
         norm = self.attention.norm_before
         return norm.centre(at_vectors * norm.gain.to(at_vectors)).contiguous()
-
-
-class SandboxedCoarseLayer(CoarseLayer, SandboxedLayer):
-    pass
-
-
-def layer_class(layout: Layout, sandboxed: bool = False) -> type[Layer]:
-    if layout["attention_inputs"] == "head":
-        return SandboxedLayer if sandboxed else Layer
-    return SandboxedCoarseLayer if sandboxed else CoarseLayer

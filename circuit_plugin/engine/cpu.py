@@ -24,12 +24,14 @@ if TYPE_CHECKING:
 
 MAX_PACKED_BYTES = 2**30
 """The weights of a model up to this size are copied into oneDNN's own layout, which is faster still."""
-BATCH_BYTES = 0.6e9
+BATCH_BYTES = 0.5e9
 """Larger batches are no faster."""
 LEAST_BATCH_TOKENS = 256
 """With fewer tokens a batch, reading a large model's weights takes longer than computing with them."""
 CHUNK_BYTES = 10 * 2**20
 """What stays in cache."""
+ACCELERATOR_ROWS = 512
+"""Enough for its products to run at full speed."""
 SHORT_PROMPT = 128
 """Up to this many tokens, the fused attention kernel is slower in bfloat16 than the plain one."""
 
@@ -43,25 +45,23 @@ def memory_available(device: torch.device) -> int:
     return max(1, min(free, int(share * total) - torch.accelerator.memory_allocated(device)))
 
 
-def default_budget(device: torch.device, token_bytes: int) -> float:
-    """The bytes that a batch may work in."""
-    half = 0.5 * memory_available(device)
-    return min(half, max(BATCH_BYTES, LEAST_BATCH_TOKENS * token_bytes)) if device.type == "cpu" else half
+def useful_budget(device: torch.device, limit: float, token_bytes: int) -> float:
+    """The bytes that a batch should work in, if it may take up to `limit`."""
+    return min(limit, max(BATCH_BYTES, LEAST_BATCH_TOKENS * token_bytes)) if device.type == "cpu" else limit
 
 
-def rows_at_once(device: torch.device, rows: int, row_bytes: int) -> int:
-    """How many of these rows to contract together."""
-    return max(16, CHUNK_BYTES // row_bytes) if device.type == "cpu" else rows
+def rows_at_once(device: torch.device, row_bytes: int) -> int:
+    """How many rows to contract together."""
+    return max(16, CHUNK_BYTES // row_bytes) if device.type == "cpu" else ACCELERATOR_ROWS
 
 
 def packs_weights(device: torch.device, weight_bytes: int) -> bool:
     return device.type == "cpu" and weight_bytes <= MAX_PACKED_BYTES
 
 
-def empty_bytes(size: int, device: torch.device) -> Tensor:
-    if device.type == "cpu":  # numpy asks the system for huge pages, and torch does not.
-        return torch.from_numpy(np.empty(size, np.uint8))
-    return torch.empty(size, dtype=torch.uint8, device=device)
+def empty_bytes(size: int) -> Tensor:
+    """numpy asks the system for huge pages, and torch does not."""
+    return torch.from_numpy(np.empty(size, np.uint8))
 
 
 def attention_kernel(in_cpu_bfloat16: bool, tokens: int) -> AbstractContextManager[Any]:
@@ -124,7 +124,7 @@ class FrozenProducts(TorchFunctionMode):
     `packed` holds copies by parameter name. Its owner may keep it for as long as the weights are unchanged.
     """
 
-    def __init__(self, module: torch.nn.Module, packed: dict[Any, Tensor] | None) -> None:
+    def __init__(self, module: torch.nn.Module, packed: dict[Any, Any] | None) -> None:
         named = [(name, weight) for name, weight in module.named_parameters() if _ordinary(weight)]
         small = sum(weight.nbytes for _, weight in named) <= MAX_PACKED_BYTES
         self.packed = {} if packed is None else packed

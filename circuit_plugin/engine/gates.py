@@ -37,7 +37,7 @@ class _Gated(Recording):
 
 
 def _between(ablated: Tensor, own: Tensor, gates: Tensor) -> Tensor:
-    return torch.lerp(ablated[: len(own)], own, gates[: len(own), ..., None].to(own))
+    return torch.lerp(ablated[: len(own)].to(own), own, gates[: len(own), ..., None].to(own))
 
 
 def gated(

@@ -12,45 +12,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..graph.liveness import only
+from .choice import index_for
 from .patch import patch
-from .plan import Plan
+from .plan import circuit_mask
 from .record import Run
 
 if TYPE_CHECKING:
-    from jaxtyping import Bool, Float
+    from jaxtyping import Float
 
+    from ..graph.tables import Edges
     from .batch import Batch
     from .network import Network
     from .patch import Change
+    from .plan import Mask
 
 
-class Downstream:
-    """The kept edges that follow some receivers, with the input's row marking those receivers."""
-
-    def __init__(self, net: Network, kept: Bool[np.ndarray, "span sender receiver"], receivers: list[int]) -> None:
-        kept = kept.copy()
-        kept[:, 0] = False
-        kept[:, 0, receivers] = True
-        self.plan = Plan(net, kept, real=True)
-        self.mask = torch.from_numpy(kept).to(net.device, net.dtype)
+def downstream(net: Network, kept: Edges, n_spans: int, receivers: np.ndarray) -> Mask:
+    """The kept edges that follow some receivers, with the input's edges marking those receivers."""
+    spans, marked = np.repeat(np.arange(n_spans), len(receivers)), np.tile(receivers, n_spans)
+    later = only(kept, (kept[1] >= net.graph.n_read[receivers].min()))
+    edges = np.append(later[0], spans), np.append(later[1], 0 * marked), np.append(later[2], marked)
+    return circuit_mask(net, edges, n_spans, real=True)
 
 
 class Incremental:
     """The run of one batch with the edges of `kept` on. Use it without gradients."""
 
-    def __init__(
-        self, net: Network, batch: Batch, ablated: Run, kept: Bool[np.ndarray, "span sender receiver"]
-    ) -> None:
+    def __init__(self, net: Network, batch: Batch, ablated: Run, kept: Mask) -> None:
         self.net, self.batch, self.ablated = net, batch, ablated
         self.spans = torch.tensor(batch.spans, device=net.device)[:, None]
         self.current = Run(ablated.embedded, real=True)
         for kind in ("heads", "mlps", "qkv", "inputs"):
             setattr(self.current, kind, list(getattr(ablated, kind)))
         self.input_change = net.trace(batch.clean, lambda: batch.gather(net.take_input(), batch.n_live))
-        self.input_change -= ablated.embedded[: batch.n_live]
+        self.input_change -= ablated.embedded[: batch.n_live].to(net.device)
         changes: list[Change] = []
-        plan, mask = Plan(net, kept, ablated.real), torch.from_numpy(kept).to(net.device, net.dtype)
-        patch(net, batch, ablated, plan, mask, changes=changes)
+        patch(net, batch, ablated, kept, changes=changes)
         self.accept(changes)
 
     @property
@@ -58,17 +56,17 @@ class Incremental:
         return self.current.inputs[-1]
 
     def without(
-        self, senders: list[int], span: int | None, downstream: Downstream
+        self, senders: list[int], span: int | None, after: Mask
     ) -> tuple[Float[Tensor, "answer d_model"], list[Change]]:
         """The final residual if these senders' edges to the marked receivers were ablated, and what changed."""
         source = torch.zeros_like(self.input_change)
         for sender in senders:
             delta = self._delta(sender)
-            source[: len(delta)] -= delta
+            source[: len(delta), : delta.shape[1]] -= delta.to(source)
         if span is not None:
             source *= self.spans == span
         changes: list[Change] = []
-        residual = patch(self.net, self.batch, self.current, downstream.plan, downstream.mask, source, changes)
+        residual = patch(self.net, self.batch, self.current, after, source, changes)
         return residual, changes
 
     def accept(self, changes: list[Change]) -> None:
@@ -76,7 +74,8 @@ class Incremental:
             values = getattr(self.current, kind)
             if values[index] is getattr(self.ablated, kind)[index]:
                 values[index] = values[index].clone()
-            values[index][: len(value), slice(None) if columns is None else columns] = value
+            chosen = slice(None) if columns is None else index_for(values[index], columns)
+            values[index][: len(value), chosen] = value.to(values[index].device)
 
     def _delta(self, sender: int) -> Float[Tensor, "row d_model"]:
         if sender == 0:

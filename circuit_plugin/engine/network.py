@@ -6,18 +6,21 @@ import math
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.activations import NewGELUActivation
 
-from .coarse import layer_class
 from .cpu import FrozenProducts, attention_kernel, empty_bytes, has_bfloat16
+from .gemma4 import own_embeddings, stream_units
 from .layer import Layer
+from .layer_kinds import layer_class
 from .nnsight_internals import module_of
 from .norm import PLAIN, Norm
 from .projections import Widened, stored_weights, wide
 from .sandbox import passes_gradients
-from .torch_internals import hooks_of
+from .thrift import Thrift
+from .torch_internals import attention_implementation, hooks_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -44,7 +47,9 @@ class Network:
         self.unembedding = model.get(layout["unembedding"])
         self.n_heads = layout["n_heads"]
         self.n_qkv = layout["n_qkv"]
-        self.n_senders, self.n_receivers = layout["valid"].shape
+        self.graph, self.thrift = layout["graph"], Thrift()
+        _, self.n_senders, self.n_receivers = self.graph.shape
+        self.is_mlp = np.arange(self.n_receivers) % (self.n_qkv + 1) == self.n_qkv
         self.buffers: dict[str, Tensor] = {}
         self.cpu_bfloat16 = self.autocasts = False
         # A checkpoint that was saved during training may still ask for outputs that skipped modules cannot give.
@@ -76,7 +81,9 @@ class Network:
                 undo.enter_context(torch.autocast(kind, enabled=False))
             undo.callback(self._set_state, False)
             self._set_state(True)
-            self.trace(torch.zeros(1, 1, dtype=torch.long), self._inspect, unembed=True)
+            self.one_token = torch.zeros(1, 1, dtype=torch.long)
+            self.trace(self.one_token, self._inspect, unembed=True)
+            self.one_token = self.one_token.to(self.device)
             self.undo = undo.pop_all()
         return self
 
@@ -103,18 +110,28 @@ class Network:
         attention = self.layout["attention"]
         self.gradients = passes_gradients(self.blocks[0].get(attention["norm_before"] or attention["modules"][0]), like)
         kind = layer_class(self.layout, sandboxed=not self.gradients)
-        self.layers = [kind(block, index, self.layout, like, self.products) for index, block in enumerate(self.blocks)]
+        self.units = stream_units(self.blocks, self.layout)
+        self.layers = [
+            kind(block, index, self.layout, like, self.products, self.thrift, self.units[index])
+            for index, block in enumerate(self.blocks)
+        ]
+        self.devices = list(dict.fromkeys(layer.device for layer in self.layers))
+        kernel = attention_implementation(module_of(self.model))
+        self.fuses_attention = kernel != "eager" and like.device.type in ("cpu", "cuda", "xpu")
+        self.d_input = self.d_model + sum(layer.own_width for layer in self.layers)
+        """The width of the input's output: the residual stream, then any embeddings of single layers."""
         self.returns_tuple = isinstance(self.blocks[0].output, tuple)
         self.bypass(self.layers[1:])
         self.final_like = self.final_norm.input
-        self.last_norm = Norm(self.final_norm, self.final_like)
+        self.last_norm = Norm(self.final_norm, self.final_like, self.units[-1])
         sample = torch.tensor([[[-300.0, 1.0, 300.0]]]).to(self.final_like)
         self.unembedding.skip(sample)
         self.caps_logits = not torch.equal(self.model.output.logits.to(sample), sample)
 
     def trace(self, ids: Int[Tensor, "pair pos"], body: Callable[[], Any], unembed: bool = False) -> Any:
         """Run `body` alongside the model's forward pass on `ids`, which skips its unembedding by default."""
-        with attention_kernel(self.cpu_bfloat16, ids.shape[1]):
+        self.ids = ids
+        with attention_kernel(self.cpu_bfloat16, ids.shape[1]), self.thrift.saving():
             return self._trace(ids, body, unembed)
 
     def _trace(self, ids: Tensor, body: Callable[[], Any], unembed: bool) -> Any:
@@ -131,13 +148,17 @@ class Network:
 
     def in_trace(self, body: Callable[[], Any]) -> Any:
         """Run `body`, which calls modules. A sandbox serves such calls only inside a trace."""
-        return body() if self.gradients else self.trace(torch.zeros(1, 1, dtype=torch.long), body)
+        return body() if self.gradients else self.trace(self.one_token, body)
 
-    def take_input(self) -> Float[Tensor, "pair_pos d_model"]:
+    def take_input(self) -> Float[Tensor, "pair_pos d_input"]:
         """Read what enters the first block. The model carries zeros from here on; the engine keeps the sums."""
         embedded = self.blocks[0].input
         self.blocks[0].input = torch.zeros_like(embedded)
-        return embedded.flatten(0, 1).to(self.dtype)
+        stream = embedded.to(self.dtype) if self.units[0] == 1 else embedded.to(self.dtype) / self.units[0]
+        if self.d_input > self.d_model:
+            decoder = self.model.get(self.layout["blocks"].rpartition(".")[0])
+            stream = torch.cat([stream, own_embeddings(decoder, self.ids.to(self.device), embedded).to(stream)], -1)
+        return stream.flatten(0, 1)
 
     def bypass(self, layers: list[Layer]) -> None:
         for layer in layers:
@@ -153,7 +174,7 @@ class Network:
         """The model's logits for these final residuals: for all tokens, or only for `tokens`."""
         logits = self.in_trace(lambda: self._unembed(residual, tokens, rules))
         if self.caps_logits:
-            logits = self.trace(torch.zeros(1, 1, dtype=torch.long), lambda: self._capped(logits), unembed=True)
+            logits = self.trace(self.one_token, lambda: self._capped(logits), unembed=True)
         return logits.to(self.device, self.dtype)
 
     def _unembed(self, residual: Tensor, tokens: Tensor | None, rules: Rules) -> Tensor:
@@ -178,11 +199,13 @@ class Network:
         self.unembedding.skip(logits[None])
         return self.model.output.logits[0]
 
-    def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Uninitialised scratch space, reused by the next call with this name: fresh pages are slow."""
+    def buffer(self, name: str, *shape: int, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+        """Uninitialised scratch space. A CPU's is reused by the next call with this name: fresh pages are slow."""
         dtype = dtype or self.dtype
+        if device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=device)
         size = math.prod(shape) * dtype.itemsize
         if name not in self.buffers or len(self.buffers[name]) < size:
             self.buffers.pop(name, None)
-            self.buffers[name] = empty_bytes(size, self.device)
+            self.buffers[name] = empty_bytes(size)
         return self.buffers[name][:size].view(dtype).view(shape)

@@ -18,17 +18,17 @@ from typing import TYPE_CHECKING, override
 import torch
 from torch import Tensor
 
-from ..graph.liveness import reached
+from .choice import index_for, picked
 from .deltas import Deltas
 from .walk import Walk
 
 if TYPE_CHECKING:
-    from jaxtyping import Bool, Float
+    from jaxtyping import Float
 
     from .batch import Batch
     from .layer import Layer
     from .network import Network
-    from .plan import Plan
+    from .plan import Mask
     from .record import Run
 
     type Change = tuple[str, int, list[int] | None, Tensor]
@@ -39,63 +39,56 @@ def patch(
     net: Network,
     batch: Batch,
     reference: Run,
-    plan: Plan,
-    mask: Float[Tensor, "span sender receiver"],
-    source: Float[Tensor, "row d_model"] | None = None,
+    mask: Mask,
+    source: Float[Tensor, "row width"] | None = None,
     changes: list[Change] | None = None,
 ) -> Float[Tensor, "answer d_model"]:
-    """The final residual at the answer rows. `mask` must be zero outside the edges that `plan` allows.
+    """The final residual at the answer rows.
 
     `source` stands in for the input's Δ. Everything that was computed is noted in `changes`, if given.
     """
-    walk = _Patching(net, batch, reference, plan, Deltas(net, batch, mask[:, plan.senders]), changes)
-    if batch.is_ragged and source is None:
-        walk.unreached = _unreached(net, batch, mask)
 
     def forward() -> Tensor:
         embedded = batch.gather(net.take_input(), batch.n_live)
-        walk.deltas.send((embedded - reference.embedded[: batch.n_live] if source is None else source)[None])
-        senders = walk.through(net.layers, walk.deltas.count)
-        return walk.read([net.n_receivers - 1], batch.n_answers, senders)[0]
+        of_input = embedded - reference.embedded[: batch.n_live].to(embedded) if source is None else source
+        walk = _Patching(net, batch, reference, mask, Deltas(net, batch, mask, of_input), changes)
+        walk.unreached = mask.unreached(net, batch) if source is None else None
+        walk.through(net.layers, None)
+        return walk.read([net.n_receivers - 1], batch.n_answers)[0]
 
     return net.trace(batch.clean, forward)
 
 
-def _unreached(net: Network, batch: Batch, mask: Tensor) -> Bool[Tensor, "row sender"]:
-    kept = (mask != 0).cpu().numpy() & net.layout["valid"]
-    by_span = torch.from_numpy(~reached(kept, net.layout["feeds"], net.layout["crosses"], batch.ordered))
-    return (by_span[batch.spans] if len(by_span) > 1 else by_span.expand(batch.n_live, -1)).to(net.device)
-
-
 class _Patching(Walk):
-    """Its stream is the number of live senders so far. A step that the plan leaves out gives None."""
+    """It has no stream, as `deltas` keeps the senders apart. A step that the plan leaves out gives None."""
+
+    unreached: Tensor | None
 
     def __init__(
-        self, net: Network, batch: Batch, reference: Run, plan: Plan, deltas: Deltas, changes: list[Change] | None
+        self, net: Network, batch: Batch, reference: Run, mask: Mask, deltas: Deltas, changes: list[Change] | None
     ) -> None:
         self.net, self.batch, self.reference, self.deltas, self.changes = net, batch, reference, deltas, changes
-        self.steps = plan.steps
-        self.unreached: Tensor | None = None
+        self.steps = mask.plan.steps
 
-    def read(self, receivers: list[int], rows: int, senders: int) -> Float[Tensor, "receiver row d_model"]:
+    def read(self, receivers: list[int], rows: int) -> Float[Tensor, "receiver row d_model"]:
         bases = [self.reference.inputs[receiver] for receiver in receivers]
         shared = all(base is bases[0] for base in bases)
         unpatched = bases[0][:rows] if shared else torch.stack([base[:rows] for base in bases])
-        inputs = self.deltas.read(receivers, rows, senders) + unpatched
+        inputs = self.deltas.read(receivers[0], rows, unpatched.device) + unpatched
         if self.changes is not None:
             self.changes.extend(("inputs", receiver, None, x) for receiver, x in zip(receivers, inputs, strict=True))
         return inputs
 
     @override
-    def qkv(self, layer: Layer, stream: int) -> Tensor | None:
+    def qkv(self, layer: Layer, stream: None) -> Tensor | None:
         step = self.steps[layer.index]
-        if not step.heads:
+        if not step.attends:
             return None
-        qkv = self.reference.qkv[layer.index].clone()
+        qkv = self.reference.qkv[layer.index].to(layer.device, copy=True)
         for numbers, everywhere in step.qkv:
             rows = self._rows(everywhere)
-            inputs = self.read([layer.first_receiver + number for number in numbers], rows, stream)
-            qkv[:rows, numbers] = projected = layer.project_each(inputs, numbers, self.rules)
+            inputs = self.read([layer.first_receiver + number for number in numbers], rows)
+            qkv[:rows, index_for(qkv, numbers)] = projected = layer.project_each(inputs, numbers, self.rules)
             self._note(("qkv", layer.index, numbers, projected))
         return qkv
 
@@ -108,36 +101,36 @@ class _Patching(Walk):
         if qkv is None:
             self.net.bypass([layer])
             return None
-        return Walk.heads(self, layer, qkv)[:, self.steps[layer.index].heads]
+        return picked(Walk.heads(self, layer, qkv), self.steps[layer.index].heads)
 
     @override
-    def add_heads(self, layer: Layer, stream: int, heads: Tensor | None) -> int:
-        if heads is not None:
-            live = self.steps[layer.index].heads
-            unpatched = self.reference.heads[layer.index][: len(heads), live]
-            delta = layer.summable(heads) - layer.summable(unpatched)
-            if self.unreached is not None:
-                idle = self.unreached[: len(heads), [layer.first_sender + head for head in live], None]
-                # The gradient stays, so that mask learning can still switch such a head's inputs on.
-                delta, heads = delta - delta.detach() * idle, torch.where(idle.to(heads.device), unpatched, heads)
-            self._note(("heads", layer.index, live, heads))
-            self.deltas.send(*layer.sending(delta.transpose(0, 1), live))
-        return self.deltas.count
+    def add_heads(self, layer: Layer, stream: None, heads: Tensor | None) -> None:
+        if heads is None or not (live := self.steps[layer.index].heads):
+            return
+        unpatched = layer.local(picked(self.reference.heads[layer.index][: len(heads)], live))
+        delta = layer.summable(heads) - layer.summable(unpatched)
+        if self.unreached is not None:
+            idle = picked(layer.heads_of(self.unreached)[: len(heads)], live)[..., None].to(layer.device)
+            # The gradient stays, so that mask learning can still switch such a head's inputs on.
+            delta, heads = delta - delta.detach() * idle, torch.where(idle, unpatched, heads)
+        self._note(("heads", layer.index, live, heads))
+        self.deltas.send(*layer.sending(delta.transpose(0, 1), live))
 
     @override
-    def mlp(self, layer: Layer, stream: int) -> Tensor | None:
-        step = self.steps[layer.index]
+    def mlp(self, layer: Layer, stream: None) -> Tensor | None:
+        step, number = self.steps[layer.index], layer.first_receiver + layer.n_qkv
         if not step.mlp:
             return None
-        inputs = self.read([layer.first_receiver + layer.n_qkv], self._rows(step.mlp_everywhere), stream)
-        return Walk.mlp(self, layer, inputs[0])
+        unpatched = self.reference.inputs[number][: self._rows(step.mlp_everywhere)]
+        inputs = self.deltas.read_at_mlp(layer, len(unpatched), unpatched.device) + unpatched
+        self._note(("inputs", number, None, inputs))
+        return Walk.mlp(self, layer, inputs)
 
     @override
-    def add_mlp(self, layer: Layer, stream: int, mlp: Tensor | None) -> int:
+    def add_mlp(self, layer: Layer, stream: None, mlp: Tensor | None) -> None:
         if mlp is not None:
             self._note(("mlps", layer.index, None, mlp))
-            self.deltas.send((mlp - self.reference.mlps[layer.index][: len(mlp)])[None])
-        return self.deltas.count
+            self.deltas.send((mlp - layer.summable(self.reference.mlps[layer.index][: len(mlp)]))[None], None)
 
     def _rows(self, everywhere: bool) -> int:
         return self.batch.n_live if everywhere else self.batch.n_answers

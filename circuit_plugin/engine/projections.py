@@ -16,6 +16,8 @@ from .nnsight_internals import module_of
 from .torch_internals import hooks_of
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from jaxtyping import Float
 
 WIDENED_ROWS = 4096
@@ -42,15 +44,38 @@ def stored_weights(envoy: Any) -> tuple[Float[Tensor, "out in"], Float[Tensor, "
     return weight.T if type(module) is Conv1D else weight, None if module.bias is None else module.bias.detach()
 
 
-def effective_weights(envoy: Any, like: Tensor) -> tuple[Float[Tensor, "out in"], Float[Tensor, "out"]]:
-    """A projection's effective weight and bias. `like` is an input of the right width, type and device."""
+def effective_weights(
+    envoy: Any, like: Tensor, known: dict[Any, Any]
+) -> tuple[Float[Tensor, "out in"], Float[Tensor, "out"]]:
+    """A projection's effective weight and bias. `like` is an input of the right width, type and device.
+
+    Reading a wrapped one takes a row for each of its inputs. So it is kept in `known`, and used again for as long as
+    the module gives the same for a row that mixes them all.
+    """
     stored = stored_weights(envoy)
     if stored is not None:
         return stored[0], stored[0].new_zeros(len(stored[0])) if stored[1] is None else stored[1]
     factor, width = magnifier(like.dtype), like.shape[-1]
-    outputs = envoy(factor * torch.eye(width + 1, width, dtype=like.dtype, device=like.device)[None])[0]
-    total = outputs.to(wide(like.dtype))
-    return ((total[:-1] - total[-1]) / factor).T.to(like.dtype), outputs[-1].clone()
+    mixed = torch.arange(width, device=like.device).square().remainder(1009).sin().to(like.dtype)
+    sample, earlier = envoy(torch.stack([mixed, 0 * mixed])[None]), known.get(envoy.path)
+    if earlier is None or earlier[0].device != sample.device or not torch.equal(earlier[0], sample):
+        outputs = envoy(factor * torch.eye(width + 1, width, dtype=like.dtype, device=like.device)[None])[0]
+        total = outputs.to(wide(like.dtype))
+        known[envoy.path] = sample, ((total[:-1] - total[-1]) / factor).T.to(like.dtype), outputs[-1].clone()
+    return known[envoy.path][1:]
+
+
+class Product(torch.autograd.Function):
+    """`bmm(x, weight())`. The weight is made again for the backward pass, as all layers' copies would be large."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Callable[[], Tensor]) -> Tensor:
+        ctx.weight = weight
+        return torch.bmm(x, weight())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return torch.bmm(gradient, ctx.weight().mT), None
 
 
 class Widened(torch.autograd.Function):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class Run:
     """What a run computed, by rows. The last layer's outputs may cover the answer rows alone."""
 
-    def __init__(self, embedded: Float[Tensor, "row d_model"], real: bool) -> None:
+    def __init__(self, embedded: Float[Tensor, "row d_input"], real: bool) -> None:
         self.embedded = embedded
         self.real = real
         """Whether each node's output follows from its inputs, which is false of means and zeros."""
@@ -77,6 +77,7 @@ class Recording(Walk):
     ) -> None:
         """`whole` computes the last layer on every row."""
         self.net, self.batch, self.prefixes, self.whole, self.rules = net, batch, prefixes, whole, rules
+        self.keep = net.thrift.keep
         self.count = batch.n_rows if prefixes is None else batch.n_live
 
     def record(self, embedded: Callable[[Tensor], Tensor] | None = None) -> Run:
@@ -84,12 +85,15 @@ class Recording(Walk):
 
         def forward() -> Run:
             stream = self.batch.gather(self.net.take_input(), self.count)
-            self.run = Run(stream if embedded is None else embedded(stream), real=True)
-            final = self.through(self.net.layers, self.run.embedded)
-            self.run.inputs.append(final[: self.batch.n_answers])
-            return self.run
+            return self.walk(stream if embedded is None else embedded(stream), real=True)
 
         return self.net.trace(self.batch.corrupted if self.prefixes is None else self.batch.clean, forward)
+
+    def walk(self, embedded: Tensor, real: bool) -> Run:
+        self.run = Run(self.keep(embedded), real)
+        final = self.through(self.net.layers, self.run.embedded[:, : self.net.d_model])
+        self.run.inputs.append(self.keep(final[: self.batch.n_answers]))
+        return self.run
 
     @override
     def rows(self, layer: Layer) -> int:
@@ -97,23 +101,25 @@ class Recording(Walk):
 
     @override
     def qkv(self, layer: Layer, stream: Tensor) -> Tensor:
-        self.run.inputs += [stream] * layer.n_qkv
-        return Walk.qkv(self, layer, stream)
+        self.run.inputs += [stream.to(layer.store)] * layer.n_qkv
+        return Walk.qkv(self, layer, self.run.inputs[-1])
 
     @override
     def heads(self, layer: Layer, qkv: Tensor) -> Tensor:
         if self.prefixes is not None and len(self.prefixes[layer.index]):
-            qkv = torch.cat([qkv, self.prefixes[layer.index]])
-        self.run.qkv.append(qkv)
-        self.run.heads.append(self.head_outputs(layer, qkv))
-        return self.run.heads[-1]
+            qkv = torch.cat([qkv, layer.local(self.prefixes[layer.index])])
+        self.run.qkv.append(self.keep(qkv))
+        heads = self.head_outputs(layer, self.run.qkv[-1])
+        self.run.heads.append(self.keep(heads))
+        return heads
 
     @override
     def mlp(self, layer: Layer, stream: Tensor) -> Tensor:
         # A slice is a tensor of its own, so its gradient is that of the MLP's branch alone.
-        self.run.inputs.append(stream[: len(self.run.heads[-1])])
-        self.run.mlps.append(self.mlp_output(layer, self.run.inputs[-1]))
-        return self.run.mlps[-1]
+        self.run.inputs.append(layer.mlp_input(stream[: len(self.run.heads[-1])].to(layer.store), self.run.embedded))
+        mlp = self.mlp_output(layer, self.run.inputs[-1])
+        self.run.mlps.append(self.keep(mlp))
+        return mlp
 
     def head_outputs(self, layer: Layer, qkv: Tensor) -> Tensor:
         return Walk.heads(self, layer, qkv)
@@ -146,10 +152,8 @@ class _Rebuilding(Recording):
 def rebuild(net: Network, batch: Batch, outputs: list[Tensor], real: bool) -> Run:
     """The run in which the senders have these `outputs`, listed as `Run.outputs` lists them."""
     walk = _Rebuilding(net, batch)
-    walk.outputs, walk.run = outputs, Run(outputs[0].to(net.device, net.dtype), real)
-    final = walk.through(net.layers, walk.run.embedded)
-    walk.run.inputs.append(final[: batch.n_answers])
-    return walk.run
+    walk.outputs = outputs
+    return walk.walk(outputs[0].to(net.device, net.dtype), real)
 
 
 class GivenOutputs(Walk):
@@ -173,4 +177,4 @@ class GivenOutputs(Walk):
 
 def final_residual(net: Network, outputs: list[Tensor]) -> Float[Tensor, "row d_model"]:
     """The sum of these senders' outputs and the attention biases."""
-    return GivenOutputs(outputs).through(net.layers, outputs[0].to(net.device, net.dtype))
+    return GivenOutputs(outputs).through(net.layers, outputs[0][:, : net.d_model])

@@ -57,12 +57,12 @@ class SandboxedLayer(Layer):
         self, x: Float[Tensor, "qkv token d_model"], numbers: list[int], rules: Rules = PLAIN
     ) -> Float[Tensor, "token qkv d_head"]:
         every = self.project(x.flatten(0, 1)).unflatten(0, x.shape[:2])
-        return every[range(len(numbers)), :, numbers].transpose(0, 1)
+        return every[range(len(numbers)), :, list(numbers)].transpose(0, 1)
 
     @override
     def sending(self, delta: Float[Tensor, "head token d_head"], heads: list[int]) -> tuple[Tensor, None]:
         alone = delta.new_zeros(*delta.shape[:2], self.n_heads, self.d_head)
-        alone[range(len(heads)), :, heads] = delta
+        alone[range(len(heads)), :, list(heads)] = delta
         # Each row is brought to one large size, at which neither the bias nor an overflow spoils it.
         scale = magnifier(self.dtype) / delta.abs().amax(-1, keepdim=True).clamp(min=1e-20)
         outputs = self._out(self.local(alone.flatten(2) * scale).flatten(0, 1)).unflatten(0, delta.shape[:2])

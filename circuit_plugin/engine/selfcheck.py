@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .batch import Batch, unscored
 from .patch import patch
-from .plan import Plan
+from .plan import whole_mask
 from .record import GivenOutputs, Run, record
 
 if TYPE_CHECKING:
@@ -57,11 +57,9 @@ def self_check(net: Network, tokens: list[int]) -> str | None:
         clean = record(net, batch, ablated.prefixes(batch))
         if _error(net.in_trace(lambda: _sum_of_senders(net, clean)), clean_residual) > tolerance:
             return "its heads, MLPs and input do not add up to its residual stream"
-        everything = Plan(net, net.layout["valid"], real=False)
-        ones = torch.as_tensor(net.layout["valid"]).to(net.device, net.dtype)[None]
         _, corrupted_logits = _plain(net, batch, [corrupted for _, corrupted in pairs])
-        for name, mask, expected in [("full", ones, clean_logits), ("empty", 0 * ones, corrupted_logits)]:
-            logits = net.logits(patch(net, batch, ablated, everything, mask))
+        for name, weight, expected in [("full", 1.0, clean_logits), ("empty", 0.0, corrupted_logits)]:
+            logits = net.logits(patch(net, batch, ablated, whole_mask(net, weight)))
             if _error(logits, expected, torch.finfo(net.layers[0].dtype).eps) > tolerance:
                 return f"the {name} circuit does not give its logits"
         return net.in_trace(lambda: _check_norms(net, ablated, tolerance)) or _check_heads(net, batch, ablated)
@@ -74,9 +72,9 @@ def _plain(net: Network, batch: Batch, prompts: list[list[int]]) -> tuple[Tensor
         return [net.final_norm.input[0], net.model.output.logits[0]]
 
     runs = [net.trace(torch.tensor([ids]), forward, unembed=True) for ids in prompts]
-    cells = torch.stack([batch.pair, batch.position], 1)[: batch.n_answers].tolist()
+    cells = batch.places[: batch.n_answers]
     residual, logits = (torch.stack([runs[pair][part][at] for pair, at in cells]) for part in (0, 1))
-    return residual.to(net.device, net.dtype), logits.to(net.device, net.dtype)
+    return residual.to(net.device, net.dtype) / net.units[-1], logits.to(net.device, net.dtype)
 
 
 class _HeadByHead(GivenOutputs):
@@ -85,12 +83,12 @@ class _HeadByHead(GivenOutputs):
     @override
     def add_heads(self, layer: Layer, stream: Tensor, heads: Tensor) -> Tensor:
         each = layer.sent(layer.summable(heads).transpose(0, 1), list(range(layer.n_heads)))
-        return stream + each.sum(0) + layer.added_by_heads(0 * heads[:1])
+        return layer.summable(stream) + each.sum(0) + layer.added_by_heads(0 * heads[:1])
 
 
 def _sum_of_senders(net: Network, run: Run) -> Tensor:
     outputs = [output[: len(run.inputs[-1])] for output in run.outputs()]
-    return _HeadByHead(outputs).through(net.layers, outputs[0])
+    return _HeadByHead(outputs).through(net.layers, outputs[0][:, : net.d_model]).to(net.device)
 
 
 def _check_norms(net: Network, run: Run, tolerance: float) -> str | None:
@@ -124,12 +122,13 @@ def _check_heads(net: Network, batch: Batch, run: Run) -> str | None:
         moved = [(new != old).any(dim=(0, 2)) for new, old in zip(attend(values), before, strict=True)]
         return [np.flatnonzero(each.numpy()).tolist() for each in moved]
 
-    count = len(net.layers)
+    count, sources = len(net.layers), net.layout["key_layers"] or range(len(net.layers))
     before = attend([qkv] * count)
     # For any earlier and later layer, one of these rounds changes the first and not the second.
     for bit in range((count - 1).bit_length()):
         kept = [bool(index >> bit & 1) for index in range(count)]
-        if any(compress(moved_heads([qkv if same else other for same in kept]), kept)):
+        unmoved = [same and kept[source] for same, source in zip(kept, sources, strict=True)]
+        if any(compress(moved_heads([qkv if same else other for same in kept]), unmoved)):
             return LINKED_LAYERS
     if net.layout["attention_inputs"] != "head":
         return None

@@ -35,7 +35,7 @@ def whole_batch(net: Network, examples: list[Example]) -> Batch:
 
 def ordinary_rows(batch: Batch, bos: int | None) -> Bool[Tensor, "row"]:
     """All but a leading BOS, whose huge activations are the same in every prompt and are left alone."""
-    first = batch.clean[:, 0].to(batch.pair.device)[batch.pair]
+    first = batch.clean[batch.pair, 0]
     return (batch.position > 0) | (first != (-1 if bos is None else bos))
 
 
@@ -72,7 +72,7 @@ class _Visiting(Walk):
     def add_heads(self, layer: Layer, stream: Tensor, heads: Tensor) -> Tensor:
         own = self._at("ao", layer, layer.attention_output(heads))
         added = self._at("a", layer, layer.added(layer.attention, own, self.rules))
-        return self._at("mid", layer, stream + added)
+        return self._at("mid", layer, stream + added.to(stream))
 
     @override
     def mlp(self, layer: Layer, stream: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class _Visiting(Walk):
         return self._at("r", layer, stream + mlp)
 
     def _at(self, kind: str, layer: Layer, value: Tensor) -> Tensor:
-        return self.visit(f"{kind}{layer.index}", layer.summable(value))
+        return self.visit(f"{kind}{layer.index}", layer.summable(value).to(self.batch.pair.device))
 
 
 def read_sites(net: Network, batch: Batch, sites: list[str]) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Every use of a private part of torch. tests/test_internals.py names each, and shows when one has changed."""
+"""Every use of a private part of torch or transformers. tests/test_internals.py names each, and tests it."""
 
 from __future__ import annotations
 
@@ -25,3 +25,8 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def onednn_layout(weight: Tensor, rows: int) -> Tensor:
     """A copy of a weight, laid out for products with about this many rows."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
+
+
+def attention_implementation(model: Any) -> str:
+    """transformers has a public way to set it, and none to read it."""
+    return model.config.get_text_config()._attn_implementation

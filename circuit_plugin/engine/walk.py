@@ -4,7 +4,7 @@ Recording, patching, attribution, features, the self-check and a user's own trac
 overrides the steps in which it differs from a plain forward pass.
 
 The *stream* is what a sublayer reads and adds to. Here that is the residual stream. A walk that keeps the senders
-apart lets it be their number instead: a receiver reads all that were written before it.
+apart lets it be their number instead, or nothing.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class Walk:
         return layer.rescale(layer.attend(self.batch, qkv, self.rows(layer)), self.rules)
 
     def add_heads(self, layer: Layer, stream: Any, heads: Any) -> Any:
-        return stream[: len(heads)] + layer.added_by_heads(heads)
+        return layer.summable(stream[: len(heads)]) + layer.added_by_heads(heads)
 
     def mlp(self, layer: Layer, stream: Any) -> Any:
         return layer.added(layer.mlp, layer.mlp_output(stream, self.rules), self.rules)

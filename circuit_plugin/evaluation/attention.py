@@ -23,15 +23,16 @@ if TYPE_CHECKING:
 
 
 def attention(
-    experiment: Experiment, heads: list[tuple[int, int]], queries: int
+    experiment: Experiment, heads: list[tuple[int, int]], queries: int, keys: int
 ) -> Float[np.ndarray, "head query key"]:
-    """On the first pair's clean prompt, for these (layer, head), from its last `queries` tokens up to the answer."""
-    arguments = {"heads": heads, "queries": queries}
+    """On the first pair's clean prompt, for these (layer, head), among its last tokens up to the answer."""
+    arguments = {"heads": heads, "queries": queries, "keys": keys}
     return experiment.subset([0]).run("Reading attention", _patterns, arguments, ablates=False)["patterns"]
 
 
-def _patterns(worker: Worker, state: State, heads: list[tuple[int, int]], queries: int) -> Iterator[None]:
+def _patterns(worker: Worker, state: State, heads: list[tuple[int, int]], queries: int, keys: int) -> Iterator[None]:
     net, end = worker.net, worker.examples[0]["positions"][0] + 1
+    first = max(0, end - keys)
     batch, d_head = whole_batch(net, worker.examples), net.layers[0].d_head
     vectors = Recording(net, batch, [torch.zeros(0)] * len(net.layers)).record().qkv  # No row is a prefix.
 
@@ -46,6 +47,6 @@ def _patterns(worker: Worker, state: State, heads: list[tuple[int, int]], querie
             )
         return torch.stack([outputs[layer][:, head] for layer, head in heads])
 
-    parts = [net.trace(batch.clean, lambda start=start: marked(start)) for start in range(0, end, d_head)]  # type: ignore[misc]
-    state["patterns"] = torch.cat(parts, -1)[..., :end]
+    parts = [net.trace(batch.clean, lambda start=start: marked(start)) for start in range(first, end, d_head)]  # type: ignore[misc]
+    state["patterns"] = torch.cat(parts, -1)[..., : end - first]
     yield from ()

@@ -18,7 +18,6 @@ from ..models.loading import has_weights, load_config, load_tokenizer, placement
 from ..plugin.loading import load
 from ..runner.cost import Cost, estimate
 from ..runner.experiment import Experiment, check_inputs, graph_notes
-from ..runner.memory import token_bytes
 from ..tasks.encoding import encode
 from ..tasks.example import Encoded, Example
 from ..tasks.metrics import Metric, find_metric, mistakes, top_token_mistakes
@@ -214,8 +213,7 @@ def _score(worker: Worker, state: State) -> Iterator[None]:
 def _behaviour(whole: Experiment) -> Behaviour:
     with whole:
         experiment = whole.sample(SCORED_PAIRS, seed=0)
-        per_token = token_bytes(experiment.graph, experiment.config, gradients=False)
-        clean, ablated, *wrong = experiment.run("Checking", _score, {}, per_token=per_token)["table"]
+        clean, ablated, *wrong = experiment.run("Checking", _score, {}, gradients=False)["table"]
     answered = all(example["answers"][0] for example in experiment.examples)
     accuracy = [float(np.mean(count == 0)) if answered else None for count in wrong]
     # A repeated row is no new evidence.

@@ -52,7 +52,7 @@ def compare(first: Circuit | Ranking, second: Circuit | Ranking, edges: int | No
         correlation = _spearman(a.indices, b.indices, np.intersect1d(a.indices, b.indices)) if scored else None
     return Comparison(
         jaccard(set(a.indices.tolist()), set(b.indices.tolist())),
-        _weighted(_shares(a), _shares(b)) if scored else None,
+        _weighted(*(_shares(each, np.union1d(a.indices, b.indices)) for each in (a, b))) if scored else None,
         jaccard(set(a.nodes), set(b.nodes)),
         correlation,
         a.graph.names(b.indices[~a.kept[b.indices]]),
@@ -64,9 +64,9 @@ def jaccard(first: Set[Hashable], second: Set[Hashable]) -> float:
     return len(first & second) / len(first | second) if first or second else 1.0
 
 
-def _shares(circuit: Circuit) -> Float[np.ndarray, "edge"]:
-    shares = np.zeros(len(circuit.graph))
-    shares[circuit.indices] = circuit.scores
+def _shares(circuit: Circuit, edges: np.ndarray) -> Float[np.ndarray, "edge"]:
+    shares = np.zeros(len(edges))
+    shares[np.searchsorted(edges, circuit.indices)] = circuit.scores
     return shares / (np.abs(shares).sum() or 1)
 
 
@@ -79,5 +79,5 @@ def _weighted(first: Float[np.ndarray, "edge"], second: Float[np.ndarray, "edge"
 
 def _spearman(first: np.ndarray, second: np.ndarray, edges: np.ndarray) -> float | None:
     """The correlation of the places that `edges` take among themselves in two orders."""
-    places = [np.argsort(order[np.isin(order, edges)]) for order in (first, second)]
+    places = [np.argsort(order[np.isin(order, edges, kind="table")]) for order in (first, second)]
     return float(np.corrcoef(places[0], places[1])[0, 1]) if len(edges) > 1 else None

@@ -45,13 +45,11 @@ def random_circuit(like: Circuit, seed: int = 0) -> Circuit:
     graph, rng, trunk = like.graph, np.random.default_rng(whole_number("seed", seed, 0)), in_trunk(like)
     spans, senders, receivers = graph.ends(like.indices[~trunk])
     new_sender, new_receiver = _other_heads(graph, rng)
-    table = np.zeros(graph.shape, dtype=bool)
-    table[spans, new_sender[senders], new_receiver[receivers]] = True
-    if table[spans, senders, receivers].all():
-        _trade_receivers(table, graph.valid, rng)
-    table[graph.ends(like.indices[trunk])] = True
+    edges = np.sort(graph.numbers(spans, new_sender[senders], new_receiver[receivers]))
+    if np.array_equal(edges, np.sort(like.indices[~trunk])):
+        edges = _traded_receivers(graph, edges, rng)
     ablation = like.provenance.get("ablation")
-    return Circuit(graph, np.flatnonzero(graph.vector(table)), None, {"ablation": ablation} if ablation else {})
+    return Circuit(graph, np.union1d(edges, like.indices[trunk]), None, {"ablation": ablation} if ablation else {})
 
 
 def _other_heads(graph: Graph, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -78,15 +76,18 @@ def _moved(count: int, rng: np.random.Generator) -> np.ndarray:
     return np.roll(order, 1)[np.argsort(order)]
 
 
-def _trade_receivers(table: np.ndarray, valid: np.ndarray, rng: np.random.Generator) -> None:
+def _traded_receivers(graph: Graph, numbers: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Turn pairs of edges u→v and x→y into u→y and x→v, where those are edges of the graph and not yet taken."""
-    edges = np.argwhere(table).tolist()
+    edges = sorted(zip(*(end.tolist() for end in graph.ends(numbers)), strict=True))
+    taken = set(edges)
     for first, second in rng.integers(max(1, len(edges)), size=(min(MOST_SWAPS, SWAPS_PER_EDGE * len(edges)), 2)):
-        (span, u, v), (other_span, x, y) = edges[first], edges[second]
-        if valid[u, y] and valid[x, v] and not (table[span, u, y] or table[other_span, x, v]):
-            table[span, u, v] = table[other_span, x, y] = False
-            table[span, u, y] = table[other_span, x, v] = True
-            edges[first][2], edges[second][2] = y, v
+        (span, u, v), (other_span, x, y) = old = edges[first], edges[second]
+        new = (span, u, y), (other_span, x, v)
+        if u < graph.n_read[y] and x < graph.n_read[v] and taken.isdisjoint(new):
+            taken.difference_update(old)
+            taken.update(new)
+            edges[first], edges[second] = new
+    return graph.numbers(*np.array(edges, dtype=int).reshape(-1, 3).T)
 
 
 def cross_evaluate(cases: Sequence[tuple[Model, Task, Circuit]], **settings: Any) -> list[list[Result]]:

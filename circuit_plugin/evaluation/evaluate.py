@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..engine.batch import Batch
+from ..engine.cut import Cuts, without
 from ..engine.patch import patch
-from ..engine.plan import Plan
+from ..engine.plan import circuit_mask
 from ..errors import InputError, choose, listing
 from ..graph import Circuit
 from ..runner.experiment import Experiment, task_list
-from ..runner.memory import token_bytes
+from ..tasks.example import count_unequal
 from ..tasks.metrics import KL, Metric, Target
 from ..tasks.tokens import show
 from .result import Result
@@ -24,12 +26,25 @@ from .result import Result
 if TYPE_CHECKING:
     from jaxtyping import Float
 
+    from ..engine.record import Run
+    from ..graph.tables import Edges
     from ..plugin.model import Model
     from ..runner.worker import State, Worker
     from ..tasks.task import Task
 
 SHOWN_PAIRS = 5
 TOP_TOKENS = 3
+LARGEST_PATCHED = 0.75
+"""A circuit with a larger share of the graph is run as the model less its other edges."""
+
+
+class Listed(TypedDict):
+    """A circuit as it travels: its edges on the finest graph or, if it `is_cut`, all others."""
+
+    edges: Edges
+    n_spans: int
+    is_cut: bool
+    unreached: np.ndarray | None
 
 
 @overload
@@ -80,9 +95,9 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
     """Evaluate circuits within an experiment that is already open."""
     for circuit in circuits:
         experiment.check_edges(circuit.graph)
-    tables = [circuit.graph.expand(circuit.kept) if len(circuit) < len(circuit.graph) else None for circuit in circuits]
-    per_token = token_bytes(experiment.graph, experiment.config, gradients=False)
-    state = experiment.run("Evaluating", _measure, {"circuits": tables}, per_token=per_token)
+    is_ragged = count_unequal(experiment.examples) > 0
+    listed = [_listed(circuit, is_ragged) for circuit in circuits]
+    state = experiment.run("Evaluating", _measure, {"circuits": listed}, sums=["table", "top"], gradients=False)
     table, top, tokenizer = state["table"], state["top"].tolist(), experiment.model.tokenizer
     provenance, results, rows = experiment.provenance(), [], [example["row"] for example in experiment.examples]
     for run, circuit in enumerate(circuits, 2):
@@ -102,19 +117,33 @@ def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]
     return results
 
 
+def _listed(circuit: Circuit, is_ragged: bool) -> Listed:
+    graph, is_cut = circuit.graph, len(circuit) > LARGEST_PATCHED * len(circuit.graph)
+    edges, _ = graph.expand(np.sort(circuit.complement().indices if is_cut else circuit.indices))
+    unreached = ~graph.reached(circuit.indices)[:, graph.sender_of] if is_cut and is_ragged else None
+    return {"edges": edges, "n_spans": graph.shape[0], "is_cut": is_cut, "unreached": unreached}
+
+
+def _runner(worker: Worker, circuit: Listed) -> Callable[[Batch, Run], Tensor] | None:
+    """What gives the circuit's final residual from a batch and its ablated run. None for the whole model."""
+    net, edges, n_spans = worker.net, circuit["edges"], circuit["n_spans"]
+    if not circuit["is_cut"]:
+        return partial(patch, net, mask=circuit_mask(net, edges, n_spans, worker.real))
+    return partial(without, net, cuts=Cuts(net, edges, n_spans, circuit["unreached"])) if len(edges[0]) else None
+
+
 def disagrees(logits: Tensor, target: Target) -> Tensor:
     """A tie with the model's likeliest token, as is common in 16 bits, is no disagreement."""
     return (target.model_logits.gather(1, logits.argmax(1, keepdim=True))[:, 0] < target.model_logits.amax(1)).float()
 
 
-def _measure(worker: Worker, state: State, circuits: list[np.ndarray | None]) -> Iterator[None]:
+def _measure(worker: Worker, state: State, circuits: list[Listed]) -> Iterator[None]:
     """Work that fills a table of each pair's metric, KL and disagreements with the model's likeliest token.
 
-    Its rows are for the model, the empty circuit, then each of these. A circuit is its table of the finest graph's
-    edges, or None if it has them all.
+    Its rows are for the model, the empty circuit, then each of these.
     """
     net, runs = worker.net, 2 + len(circuits)
-    plans = [None if kept is None else Plan(net, kept, worker.real) for kept in circuits]
+    runners = [_runner(worker, circuit) for circuit in circuits]
     state.setdefault("table", np.zeros((runs, 3, len(worker.examples))))
     state.setdefault("top", np.zeros((runs, SHOWN_PAIRS, TOP_TOKENS), dtype=np.int64))
     shown = {id(example): index for index, example in enumerate(worker.examples[:SHOWN_PAIRS])}
@@ -123,12 +152,13 @@ def _measure(worker: Worker, state: State, circuits: list[np.ndarray | None]) ->
         ablated = worker.ablated(batch)
         model_logits = net.logits(worker.clean_residual(batch, ablated))
         pairs = [pair for pair, example in enumerate(batch.examples) if id(example) in shown]
-        rows = [int((batch.pair == pair).nonzero()[0]) for pair in pairs]
+        rows = [batch.places.index((pair, batch.examples[pair]["positions"][0])) for pair in pairs]
         found: list[Tensor] = []
 
         def add(logits: Tensor) -> None:
             slots = [shown[id(batch.examples[pair])] for pair in pairs]
-            state["top"][len(found), slots] = logits[rows].topk(TOP_TOKENS).indices.cpu().numpy()
+            if slots:
+                state["top"][len(found), slots] = logits[rows].topk(TOP_TOKENS).indices.cpu().numpy()
             found.append(
                 torch.stack(
                     [batch.score(each, logits, model_logits) for each in (worker.metric, KL, Metric(disagrees))]
@@ -137,11 +167,8 @@ def _measure(worker: Worker, state: State, circuits: list[np.ndarray | None]) ->
 
         add(model_logits)
         add(net.logits(ablated.inputs[-1]))
-        for kept, plan in zip(circuits, plans, strict=True):
-            if kept is None or plan is None:
-                add(model_logits)
-            else:
-                add(net.logits(patch(net, batch, ablated, plan, torch.from_numpy(kept).to(net.device, net.dtype))))
+        for run in runners:
+            add(model_logits if run is None else net.logits(run(batch, ablated)))
         values = torch.stack(found)
         worker.refuse_non_finite(batch, values.isfinite().all(0).all(0))
         return values

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from sklearn.metrics import auc, roc_curve
 
 from ..errors import InputError, choose
 
@@ -24,7 +23,7 @@ class Roc:
     @property
     def auc(self) -> float:
         """The usual area, with straight lines between points."""
-        return float(auc(self.false_positive_rate, self.true_positive_rate))
+        return float(np.trapezoid(self.true_positive_rate, self.false_positive_rate))
 
     @property
     def pessimistic_auc(self) -> float:
@@ -45,14 +44,21 @@ def roc(ranking: Ranking, reference: Circuit, level: str = "edge") -> Roc:
         )
     ordered = ranking.scores[ranking.order]
     new = np.append(True, ordered[1:] != ordered[:-1]) | ("then_by" in ranking.provenance)
-    entry = np.cumsum(new)[np.argsort(ranking.order)]
-    truth = reference.kept
+    entry, truth = np.cumsum(new)[ranking.places()], reference.kept
     if choose("level", level, ("edge", "node")) == "node":
-        table = np.where(graph.valid, graph.table(entry), np.inf).min(axis=0)
-        entering = np.where(graph.computes, table.min(axis=0)[:, None], np.inf).min(axis=0)
-        entry = np.minimum(table.min(axis=1), entering)[1:]
+        leaving, entering = np.full(len(graph.senders), np.inf), np.zeros(len(graph.receivers))
+        for receiver, entries in enumerate(graph.by_receiver(entry)):
+            earliest = entries.min(axis=0)
+            leaving[: len(earliest)], entering[receiver] = (
+                np.minimum(leaving[: len(earliest)], earliest),
+                earliest.min(),
+            )
+        entry = np.minimum(leaving, -graph.best_before(-entering, 0))[1:].astype(int)
         truth = np.isin(graph.senders[1:], reference.nodes)
     if truth.all() or not truth.any():
         raise InputError(f"The reference circuit has {'every' if truth.any() else 'no'} {level}, so there is no curve.")
-    false_positives, true_positives, _ = roc_curve(truth, -entry, drop_intermediate=False)
-    return Roc(false_positives, true_positives)
+    false_positives, true_positives = (
+        np.bincount(entry[x], minlength=entry.max() + 1).cumsum() for x in (~truth, truth)
+    )
+    is_point = np.diff(false_positives + true_positives, prepend=-1) > 0
+    return Roc(false_positives[is_point] / false_positives[-1], true_positives[is_point] / true_positives[-1])

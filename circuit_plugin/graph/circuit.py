@@ -6,6 +6,7 @@ import json
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,11 +60,12 @@ class Circuit:
     @property
     def nodes(self) -> list[str]:
         """The nodes that an edge leaves or enters, in the model's order."""
-        _, senders, receivers = self.graph.ends(self.indices)
-        used = np.append(self.graph.computes[np.unique(receivers)].any(axis=0), False)
+        graph, (_, senders, receivers) = self.graph, self.graph.ends(self.indices)
+        entered = np.zeros(len(graph.receivers), dtype=bool)
+        entered[receivers] = True
+        used = np.append(graph.best_before(entered, 0) > 0, entered[-1])
         used[senders] = True
-        used[-1] = (receivers == len(self.graph.receivers) - 1).any()
-        return [self.graph.nodes[index] for index in np.flatnonzero(used)]
+        return list(compress(graph.nodes, used))
 
     @property
     def kept(self) -> Bool[np.ndarray, "edge"]:
@@ -88,7 +90,7 @@ class Circuit:
     def prune(self) -> Circuit:
         """Without the edges that cannot affect the result under the ablation that found the circuit."""
         from_input = self.provenance.get("ablation", "corrupted") == "corrupted"
-        live = self.graph.prune(self.kept, from_input)[self.indices]
+        live = self.graph.live(self.indices, from_input)
         scores = None if self.scores is None else self.scores[live]
         return replace(self, indices=self.indices[live], scores=scores)
 
@@ -137,7 +139,7 @@ class Circuit:
                 details["span"] = graph.spans[span]
             if self.scores is not None:
                 details["score"] = float(self.scores[rank])
-            for target in [graph.senders[node] for node in np.flatnonzero(graph.computes[v])] or ["logits"]:
+            for target in graph.nodes_behind(v):
                 result.add_edge(graph.senders[u], target, key=name, **details)
         return result
 
@@ -146,7 +148,7 @@ class Circuit:
         import pyarrow as pa
 
         graph, (spans, senders, receivers) = self.graph, self.graph.ends(self.indices)
-        columns = {"edge": pa.array(self.edges, pa.string())}
+        columns = {"edge": graph.name_column(self.indices)}
         for name, names, numbers in [
             ("sender", graph.senders, senders),
             ("receiver", graph.receivers, receivers),

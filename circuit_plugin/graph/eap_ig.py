@@ -5,6 +5,8 @@ Their names are ours, but under grouped-query attention each query head has its 
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterator
 from dataclasses import replace
 from math import isnan
 from typing import Any
@@ -17,6 +19,7 @@ from .graph import Graph
 from .provenance import Provenance
 from .ranking import Ranking
 from .storage import header
+from .tables import EDGES_AT_ONCE
 
 OURS = "circuit_plugin"
 """Their reader ignores this key."""
@@ -53,7 +56,7 @@ def from_graph_json(stored: dict[str, Any], model: Graph | None = None) -> Ranki
     if not np.isfinite([*scores, *node_scores.values()]).all():
         raise InputError("Some of its scores are not numbers.")
     members = np.array([nodes.get(name, {}).get("in_graph") == 1 for name in theirs.senders])
-    among_members = _ends(theirs, members, True).min(0)
+    among_members = _ends(theirs, members, True).min(0) > 0
     if not (own or kept.any()) and members[1:].any():
         kept = among_members
 
@@ -91,27 +94,39 @@ def _ranked_by_nodes(graph: Graph, node_scores: dict[str, float]) -> Ranking:
 
 def _ends(graph: Graph, values: np.ndarray, logits: float) -> np.ndarray:
     """From a value for each sender, those of each edge's two ends. A shared input has its best head's."""
-    at_receivers = np.where(graph.computes, values, values.min()).max(axis=1)
-    at_receivers[-1] = logits
+    at_receivers = graph.best_behind(values, logits)
     _, senders, receivers = graph.ends(np.arange(len(graph)))
     return np.stack([values[senders], at_receivers[receivers]])
 
 
-def to_graph_json(circuit: Circuit, ranking: Ranking | None = None) -> dict[str, Any]:
+def graph_json(circuit: Circuit, ranking: Ranking | None = None) -> Iterator[str]:
+    """The file's text, in pieces: it lists every edge of the graph."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
     graph, scores, kept, nodes = _expanded(circuit, ranking)
     node_scores = (ranking and ranking.node_scores) or {}
-    edges = zip(graph.names(np.arange(len(graph))), scores.tolist(), kept.tolist(), strict=True)
-    stored = {
+    if not np.isfinite(scores).all():
+        raise InputError("Some of the scores are not numbers, which JSON cannot hold.")
+    stored: dict[str, Any] = {
         "cfg": _config(circuit),
         "nodes": {
             name: {"in_graph": name in nodes} | ({"score": node_scores[name]} if name in node_scores else {})
             for name in graph.nodes
         },
-        "edges": {name: {"score": score, "in_graph": member} for name, score, member in edges},
     }
-    foreign = "imported" in circuit.provenance and graph == circuit.graph
-    ranks: Provenance = {"scores": "ranks"} if ranking is not None and not ranking.is_ordered_by_size else {}
-    return stored if foreign else {**stored, OURS: header("ranking", circuit.graph, circuit.provenance | ranks)}
+    if not ("imported" in circuit.provenance and graph == circuit.graph):
+        ranks: Provenance = {"scores": "ranks"} if ranking is not None and not ranking.is_ordered_by_size else {}
+        stored[OURS] = header("ranking", circuit.graph, circuit.provenance | ranks)
+    yield json.dumps(stored, allow_nan=False).removesuffix("}") + ', "edges": {'
+    for start in range(0, len(graph), EDGES_AT_ONCE):
+        edges = np.arange(start, min(start + EDGES_AT_ONCE, len(graph)))
+        # Edge names need no escapes. Arrow writes a float in its shortest exact form, and a flag as JSON does.
+        score, member = (pa.array(values).cast(pa.string()) for values in (scores[edges].astype(float), kept[edges]))
+        parts = ['"', graph.name_column(edges), '": {"score": ', score, ', "in_graph": ', member, "}"]
+        entries = pa.ListArray.from_arrays([0, len(edges)], pc.binary_join_element_wise(*parts, ""))
+        yield ", " * bool(start) + pc.binary_join(entries, ", ")[0].as_py()
+    yield "}}"
 
 
 def to_graph_tensors(circuit: Circuit, ranking: Ranking | None = None) -> dict[str, Any]:
@@ -119,12 +134,19 @@ def to_graph_tensors(circuit: Circuit, ranking: Ranking | None = None) -> dict[s
     import torch
 
     graph, scores, kept, nodes = _expanded(circuit, ranking)
+    is_edge = np.arange(len(graph.senders)) < graph.n_read[:, None]
+
+    def table(values: np.ndarray) -> torch.Tensor:
+        cells = np.zeros(is_edge.shape, dtype=values.dtype)
+        cells[is_edge] = values
+        return torch.from_numpy(cells).T.contiguous()
+
     return {
         "cfg": _config(circuit),
         "src_nodes": graph.senders,
         "dst_nodes": graph.receivers,
-        "edges_scores": torch.from_numpy(graph.table(scores)[0]).float(),
-        "edges_in_graph": torch.from_numpy(graph.table(kept)[0]),
+        "edges_scores": table(scores.astype(np.float32)),
+        "edges_in_graph": table(kept),
         "nodes_in_graph": torch.tensor([name in nodes for name in graph.senders]),
     }
 
@@ -133,10 +155,10 @@ def _expanded(circuit: Circuit, ranking: Ranking | None) -> tuple[Graph, np.ndar
     graph = circuit.graph
     if graph != graph.finest:
         raise InputError("EAP-IG's files have separate q, k and v inputs and no positions. Find the circuit that way.")
-    scores = np.zeros(len(graph))
+    theirs, scores = _ungrouped(graph), np.zeros(len(graph))
     scores[circuit.indices] = 1 if circuit.scores is None else circuit.scores
     target, scores = _targets(graph), scores if ranking is None else ranking.ordering_scores()
-    return _ungrouped(graph), scores[target], circuit.kept[target], {*circuit.nodes, "logits"}
+    return theirs, scores[target], circuit.kept[target], {*circuit.nodes, "logits"}
 
 
 def _config(circuit: Circuit) -> dict[str, Any]:
@@ -162,4 +184,4 @@ def _targets(graph: Graph) -> np.ndarray:
         [np.arange(graph.n_heads), graph.n_heads + shared, graph.n_heads + graph.n_kv_heads + shared, [graph.n_qkv]]
     )
     receivers = np.append(np.add.outer(np.arange(graph.n_layers) * (graph.n_qkv + 1), layer), len(graph.receivers) - 1)
-    return _ungrouped(graph).vector(graph.table(np.arange(len(graph)))[:, :, receivers])
+    return np.concatenate([graph.into(receiver) for receiver in receivers])

@@ -15,6 +15,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..errors import InputError, choose, listing
 from .tables import EdgeTables
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from jaxtyping import Bool, Int
 
 GRANULARITIES = ("qkv", "head", "layer")
@@ -44,8 +46,12 @@ class Graph(EdgeTables):
     spans: tuple[str, ...] = ()
     attention_inputs: str = "head"
     """How finely the model lets them be split: by "head", by "projection", or not within a "layer"."""
+    key_layers: tuple[int, ...] = ()
+    """Where layers share keys and values: for each layer, the one whose input they are computed from."""
 
     def __post_init__(self) -> None:
+        for name in ("spans", "key_layers"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         choose("attention_inputs", self.attention_inputs, ATTENTION_INPUTS)
         choose("granularity", self.granularity, GRANULARITIES)
 
@@ -53,12 +59,13 @@ class Graph(EdgeTables):
         heads = f"{self.n_heads} heads" + (f" ({self.n_kv_heads} key-value)" if self._grouped else "")
         blocks = "parallel" if self.parallel else "sequential"
         shared = {"head": "", "projection": ", which share q, k and v inputs", "layer": ", which share one input"}
-        normed = ", normed after attention" * self.coupled
+        normed = ", normed after attention" * self.coupled + ", with keys from earlier layers" * bool(self.key_layers)
         return f"{self.n_layers} {blocks} layers of {heads}{shared[self.attention_inputs]}{normed}"
 
     def to_dict(self) -> dict[str, Any]:
-        """As it is stored. Audits compare digests of this, so the usual `attention_inputs` must stay out of it."""
-        return {name: value for name, value in asdict(self).items() if (name, value) != ("attention_inputs", "head")}
+        """As it is stored. Audits compare digests of this, so the usual values of newer fields must stay out of it."""
+        usual = [("attention_inputs", "head"), ("key_layers", ())]
+        return {name: value for name, value in asdict(self).items() if (name, value) not in usual}
 
     @cached_property
     def finest(self) -> Graph:
@@ -80,7 +87,7 @@ class Graph(EdgeTables):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The shape of a table with a cell for each span, sender and receiver."""
+        """How many spans, senders and receivers it has."""
         return max(1, len(self.spans)), len(self.senders), len(self.receivers)
 
     @cached_property
@@ -92,24 +99,49 @@ class Graph(EdgeTables):
         return np.array([self._receiver_index[name] for name in self._receiver_names])
 
     @cached_property
-    def valid(self) -> Bool[np.ndarray, "sender receiver"]:
-        """Whether the sender writes before the receiver reads."""
+    def n_read(self) -> Int[np.ndarray, "receiver"]:
+        """How many senders write before the receiver reads."""
         counts = []
         for layer in range(self.n_layers):
             before = 1 + layer * (self.n_heads + 1)
             counts += [before] * self.n_qkv + [before + (0 if self.parallel else self.n_heads)]
-        counts.append(len(self._sender_names))
-        return self._merge(np.arange(len(self._sender_names))[:, None] < np.array(counts))
+        n_read = np.zeros(len(self.receivers), dtype=np.int64)
+        n_read[self.receiver_of] = self.sender_of[np.array([*counts, len(self.sender_of)]) - 1] + 1
+        return n_read
 
     @cached_property
-    def computes(self) -> Bool[np.ndarray, "receiver sender"]:
-        """Whether the receiver is an input of the sender."""
-        return self._wiring(coupled=False)
+    def first_edges(self) -> Int[np.ndarray, "receiver+1"]:
+        """The number of each receiver's first edge, and then how many edges a span has."""
+        return np.append(0, self.n_read.cumsum())
 
     @cached_property
-    def feeds(self) -> Bool[np.ndarray, "receiver sender"]:
-        """Whether the receiver can change the sender's output."""
-        return self._wiring(self.coupled)
+    def computing(self) -> Int[np.ndarray, "2 wire"]:
+        """Each receiver, over each sender whose input it is."""
+        return self._wires(coupled=False, key_layers=())
+
+    @cached_property
+    def feeding(self) -> Int[np.ndarray, "2 wire"]:
+        """Each receiver, over each sender whose output it can change."""
+        return self._wires(self.coupled, self.key_layers)
+
+    def nodes_behind(self, receiver: int) -> list[str]:
+        """The nodes whose input a receiver is."""
+        receivers, senders = self.computing
+        return [self.senders[sender] for sender in senders[receivers == receiver]] or ["logits"]
+
+    def best_behind(self, at_senders: np.ndarray, at_logits: float) -> np.ndarray:
+        """For each receiver, the highest value of a node whose input it is."""
+        best = np.full(len(self.receivers), -np.inf)
+        np.maximum.at(best, self.computing[0], at_senders[self.computing[1]])
+        best[-1] = at_logits
+        return best
+
+    def best_before(self, at_receivers: np.ndarray, at_input: float) -> np.ndarray:
+        """For each sender, the highest value of one of its inputs."""
+        best = np.full(len(self.senders), -np.inf)
+        np.maximum.at(best, self.computing[1], at_receivers[self.computing[0]])
+        best[0] = at_input
+        return best
 
     @cached_property
     def crosses(self) -> Bool[np.ndarray, "receiver"]:
@@ -136,9 +168,38 @@ class Graph(EdgeTables):
             for span, sender, receiver in zip(*(end.tolist() for end in self.ends(edges)), strict=True)
         ]
 
+    def name_column(self, edges: Int[np.ndarray, "n"]) -> pa.Array:
+        """As `names`, for millions."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        spans, senders, receivers = self.ends(edges)
+        endings = [f"->{name}{'@' * bool(span)}{span}" for span in self.spans or [""] for name in self.receivers]
+        ending = pa.array(endings).take(spans * len(self.receivers) + receivers)
+        return pc.binary_join_element_wise(pa.array(self.senders).take(senders), ending, "")
+
     def indices(self, names: Iterable[str]) -> Int[np.ndarray, "n"]:
         """Look edges up by name."""
         return np.array([self._index(name) for name in names], dtype=np.int64)
+
+    def column_indices(self, names: pa.Array) -> Int[np.ndarray, "n"]:
+        """As `indices`, for millions."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        def places(texts: pa.Array, known: list[str]) -> np.ndarray:
+            return pc.index_in(texts, pa.array(known)).fill_null(-1).to_numpy()
+
+        parts = pc.split_pattern(names, "->", max_splits=1).flatten()
+        if len(parts) == 2 * len(names):
+            endings = [f"{name}{'@' * bool(span)}{span}" for span in self.spans or [""] for name in self.receivers]
+            texts = parts.dictionary_encode()
+            first, second = texts.indices.to_numpy().reshape(-1, 2).T
+            senders, ends = places(texts.dictionary, self.senders)[first], places(texts.dictionary, endings)[second]
+            spans, receivers = np.divmod(ends, len(self.receivers))
+            if ((senders >= 0) & (ends >= 0) & (senders < self.n_read[receivers])).all():
+                return self.numbers(spans, senders, receivers)
+        return self.indices(names.to_pylist())  # It names the first that is wrong.
 
     def _index(self, name: str) -> int:
         edge, at, span = str(name).partition("@")
@@ -151,12 +212,12 @@ class Graph(EdgeTables):
         try:
             u = self._sender_index[choose("sender", sender, self._sender_index)]
             v = self._receiver_index[choose("receiver", receiver, self._receiver_index)]
-            first = self.spans.index(choose("span", span, self.spans)) * len(self._ends()[0]) if at else 0
+            place = self.spans.index(choose("span", span, self.spans)) if at else 0
         except InputError as error:
             raise InputError(f"There is no edge {name!r}. {error}") from None
-        if not self.valid[u, v]:
+        if u >= self.n_read[v]:
             raise InputError(f"There is no edge {name!r}: {receiver} is read before {sender} is written.")
-        return first + int(self._numbers[u, v])
+        return int(self.numbers(place, u, v))
 
     @property
     def _grouped(self) -> bool:
@@ -195,15 +256,15 @@ class Graph(EdgeTables):
     def _receiver_index(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.receivers)}
 
-    @cached_property
-    def _numbers(self) -> Int[np.ndarray, "sender receiver"]:
-        return self.table(np.arange(len(self)))[0]
-
-    def _wiring(self, coupled: bool) -> Bool[np.ndarray, "receiver sender"]:
+    def _wires(self, coupled: bool, key_layers: tuple[int, ...]) -> Int[np.ndarray, "2 wire"]:
         shared = np.eye(self.n_kv_heads, dtype=bool).repeat(self.n_heads // self.n_kv_heads, axis=1)
         block = np.zeros((self.n_qkv + 1, self.n_heads + 1), dtype=bool)
         by_head = np.concatenate([np.eye(self.n_heads, dtype=bool), shared, shared])
         block[:-1, :-1] = by_head | coupled if self.attention_inputs == "head" else True
         block[-1, -1] = True
-        layers = np.kron(np.eye(self.n_layers, dtype=bool), block)
-        return self._merge(np.pad(layers, ((0, 1), (1, 0))).T).T
+        inside = np.argwhere(block)
+        parts = [inside + np.multiply(layer, block.shape) for layer in range(self.n_layers)]
+        parts += [inside[:-1] + np.multiply(layers, block.shape) for layers in zip(key_layers, count())]
+        receivers, senders = np.concatenate(parts).T
+        wires = np.unique(self.receiver_of[receivers] * len(self.senders) + self.sender_of[1 + senders])
+        return np.stack(np.divmod(wires, len(self.senders)))

@@ -2,7 +2,10 @@
 
 An edge matters when its receiver leads to the logits and, under an ablation that is itself a run of
 the model, when its sender is reached from the input: a node that reads only ablated values writes its
-ablated value. The engine plans its work with these functions, so they travel to servers.
+ablated value. The work grows with the edges that are given, not with the graph.
+
+Receivers that hold keys and values also feed other spans: the later ones if the spans are `ordered`, and otherwise
+all. The engine plans its work with these functions, so they travel to servers.
 """
 
 from __future__ import annotations
@@ -14,58 +17,38 @@ import numpy as np
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
+    from .tables import Edges, EdgeTables
 
-def reached(
-    kept: Bool[np.ndarray, "span sender receiver"],
-    feeds: Bool[np.ndarray, "receiver sender"],
-    crosses: Bool[np.ndarray, "receiver"],
-    ordered: bool,
-) -> Bool[np.ndarray, "span sender"]:
-    """The senders that the input reaches along kept edges.
 
-    `feeds` says which senders a receiver computes. Those that `crosses` marks (keys and values) also
-    feed other spans: the later ones if the spans are `ordered`, and otherwise all.
-    """
-    senders = np.zeros(kept.shape[:2], dtype=bool)
+def reached(graph: EdgeTables, edges: Edges, n_spans: int, ordered: bool) -> Bool[np.ndarray, "span sender"]:
+    """The senders that the input reaches along these edges."""
+    senders, receivers = (np.zeros((n_spans, count), dtype=bool) for count in graph.shape[1:])
     senders[:, 0] = True
-    while True:
-        receivers = (kept & senders[:, :, None]).any(axis=1)
-        receivers |= crosses & _onwards(receivers, ordered)
-        grown = senders | (receivers.astype(np.float32) @ feeds.astype(np.float32) > 0)
-        if (grown == senders).all():
-            return senders
-        senders = grown
+    while (carrying := senders[edges[0], edges[1]]).any():
+        receivers[edges[0][carrying], edges[2][carrying]] = True
+        receivers |= graph.crosses & _onwards(receivers, ordered)
+        spans, wires = np.nonzero(receivers[:, graph.feeding[0]])
+        senders[spans, graph.feeding[1][wires]] = True
+        edges = only(edges, ~carrying)
+    return senders
 
 
 def leading(
-    kept: Bool[np.ndarray, "span sender receiver"],
-    feeds: Bool[np.ndarray, "receiver sender"],
-    crosses: Bool[np.ndarray, "receiver"],
-    ordered: bool,
-) -> Bool[np.ndarray, "span receiver"]:
-    """The receivers that lead to the logits along kept edges."""
-    receivers = np.zeros((len(kept), kept.shape[2]), dtype=bool)
-    receivers[:, -1] = True
-    while True:
-        senders = (kept & receivers[:, None, :]).any(axis=2)
-        grown = receivers | (senders.astype(np.float32) @ feeds.T.astype(np.float32) > 0)
-        grown |= crosses & _onwards(grown[::-1], ordered)[::-1]
-        if (grown == receivers).all():
-            return receivers
-        receivers = grown
+    graph: EdgeTables, edges: Edges, goals: Bool[np.ndarray, "span receiver"], ordered: bool
+) -> tuple[Bool[np.ndarray, "span sender"], Bool[np.ndarray, "span receiver"]]:
+    """The senders and the receivers that lead to the `goals` along these edges."""
+    senders, receivers = np.zeros((len(goals), graph.shape[1]), dtype=bool), goals.copy()
+    while (carrying := receivers[edges[0], edges[2]]).any():
+        senders[edges[0][carrying], edges[1][carrying]] = True
+        spans, wires = np.nonzero(senders[:, graph.feeding[1]])
+        receivers[spans, graph.feeding[0][wires]] = True
+        receivers |= graph.crosses & _onwards(receivers[::-1], ordered)[::-1]
+        edges = only(edges, ~carrying)
+    return senders, receivers
 
 
-def live_edges(
-    kept: Bool[np.ndarray, "span sender receiver"],
-    feeds: Bool[np.ndarray, "receiver sender"],
-    crosses: Bool[np.ndarray, "receiver"],
-    ordered: bool,
-    from_input: bool,
-) -> Bool[np.ndarray, "span sender receiver"]:
-    """The kept edges that lead to the logits and, if `from_input`, are reached from the input."""
-    if from_input:
-        kept = kept & reached(kept, feeds, crosses, ordered)[:, :, None]
-    return kept & leading(kept, feeds, crosses, ordered)[:, None, :]
+def only(edges: Edges, chosen: np.ndarray) -> Edges:
+    return edges[0][chosen], edges[1][chosen], edges[2][chosen]
 
 
 def _onwards(flags: np.ndarray, ordered: bool) -> np.ndarray:

@@ -20,10 +20,11 @@ def published_circuit(name: str) -> Circuit:
     def nodes(names: list[str]) -> list[str]:
         return [node for name in names for node in (nodes(spec["groups"][name]) if name in spec["groups"] else [name])]
 
-    table = np.zeros(graph.shape, dtype=bool)
+    edges = set()
     for connection in spec["connections"]:
         for sender, node in product(nodes(connection["from"]), nodes(connection["to"])):
             receivers = [f"{node}<{kind}>" for kind in connection.get("inputs", "qkv")] if "." in node else [node]
-            table[0, graph.senders.index(sender), [graph.receivers.index(each) for each in receivers]] = True
-    # Connections hold only where the model's order allows them, and `vector` reads just those cells.
-    return Circuit(graph, np.flatnonzero(graph.vector(table)), provenance={"source": spec["source"]})
+            ends = [(graph.senders.index(sender), graph.receivers.index(each)) for each in receivers]
+            # Connections hold only where the model's order allows them.
+            edges |= {graph.numbers(0, u, v) for u, v in ends if u < graph.n_read[v]}
+    return Circuit(graph, np.array(sorted(edges)), provenance={"source": spec["source"]})

@@ -6,6 +6,7 @@ import json
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,6 +18,7 @@ from .display import SHOWN_ROWS, html_table
 from .graph import Graph
 from .provenance import Provenance
 from .storage import header, read_header, reading
+from .tables import EDGES_AT_ONCE
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -45,7 +47,7 @@ class Ranking(Mapping[str, float]):
     @classmethod
     def by_magnitude(cls, graph: Graph, scores: Float[np.ndarray, "edge"]) -> Ranking:
         """Rank attributions: an edge that hurts the metric matters as much as one that helps."""
-        return cls(graph, scores, np.argsort(-np.abs(scores), kind="stable"), {"ranked_by": "absolute score"})
+        return cls(graph, scores, falling_order(np.abs(scores)), {"ranked_by": "absolute score"})
 
     def __getitem__(self, edge: str) -> float:
         return float(self.scores[self.graph.indices([edge])[0]])
@@ -58,7 +60,7 @@ class Ranking(Mapping[str, float]):
         return True
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.graph.names(self.order))
+        return chain.from_iterable(self.graph.names(self.order[part]) for part in self._parts(2**12))
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -68,15 +70,18 @@ class Ranking(Mapping[str, float]):
 
     def top(self, edges: int) -> Circuit:
         """The best `edges` edges, less those that then cannot affect the result. It warns if none is left."""
-        return self._as_circuit().top(edges)
+        return self._first(edges).top(edges)
 
     def top_or_empty(self, edges: int) -> Circuit:
         """As `top`, for trying sizes: without the warning."""
-        return self._as_circuit().top_or_empty(edges)
+        return self._first(edges).top_or_empty(edges)
 
     def fill(self, edges: int) -> Circuit:
         """The largest of the `top` circuits that has at most `edges` edges once dead ones are removed."""
-        sizes = range(min(whole_number("The number of edges", edges, least=0), len(self)), len(self) + 1)
+        least = most = min(whole_number("The number of edges", edges, least=0), len(self))
+        while most < len(self) and len(self.top_or_empty(most)) <= edges:
+            least, most = most, min(2 * most + 1, len(self))
+        sizes = range(least, most + 1)
         best = self.top_or_empty(sizes[bisect_right(sizes, edges, key=lambda size: len(self.top_or_empty(size))) - 1])
         return replace(best, provenance={**best.provenance, "edges_asked": int(edges)})
 
@@ -90,21 +95,30 @@ class Ranking(Mapping[str, float]):
 
     def ordering_scores(self) -> Float[np.ndarray, "edge"]:
         """For tools that sort by score: the scores if their sizes give the order, or else ranks from 1 down to 0."""
-        return self.scores if self.is_ordered_by_size else 1 - np.argsort(self.order) / len(self)
+        return self.scores if self.is_ordered_by_size else 1 - self.places() / len(self)
+
+    def places(self) -> Int[np.ndarray, "edge"]:
+        """Each edge's place in the order."""
+        places = np.empty_like(self.order)
+        places[self.order] = np.arange(len(self))
+        return places
 
     @property
     def is_ordered_by_size(self) -> bool:
         return self.provenance.get("ranked_by") == "absolute score" and "then_by" not in self.provenance
 
     def to_table(self) -> pa.Table:
-        return self._as_circuit().to_table()
+        return self._first(len(self)).to_table()
 
     def _repr_html_(self) -> str:
-        first = self.order[:SHOWN_ROWS]
-        return html_table(repr(self), Circuit(self.graph, first, self.scores[first]).to_table(), len(self))
+        return html_table(repr(self), self._first(SHOWN_ROWS).to_table(), len(self))
 
-    def _as_circuit(self) -> Circuit:
-        return Circuit(self.graph, self.order, self.scores[self.order], self.provenance)
+    def _first(self, edges: int) -> Circuit:
+        first = self.order[: whole_number("The number of edges", edges, least=0)]
+        return Circuit(self.graph, first, self.scores[first], self.provenance)
+
+    def _parts(self, size: int) -> list[slice]:
+        return [slice(start, start + size) for start in range(0, len(self), size)]
 
     def with_provenance(self, more: Provenance) -> Ranking:
         """The same ranking, and its own circuit, with more recorded about what made them."""
@@ -124,22 +138,41 @@ class Ranking(Mapping[str, float]):
             "circuit": None if self.circuit is None else self.circuit.to_dict(),
             "node_scores": self.node_scores,
         }
-        columns = {"edge": list(self), "score": self.scores[self.order]}
-        table = pa.table(columns, metadata={_KEY: json.dumps(details, allow_nan=False)})
-        with atomic(path) as scratch:
-            pq.write_table(table, scratch, compression="zstd", write_page_checksum=True)
+        columns = {"edge": pa.string(), "score": pa.from_numpy_dtype(self.scores.dtype)}
+        schema = pa.schema(columns, metadata={_KEY: json.dumps(details, allow_nan=False)})
+        options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+        with atomic(path) as scratch, pq.ParquetWriter(scratch, schema, compression="zstd", **options) as file:
+            for edges in (self.order[part] for part in self._parts(EDGES_AT_ONCE)):
+                file.write_table(pa.table([self.graph.name_column(edges), self.scores[edges]], schema=schema))
 
     @classmethod
     def load(cls, path: PathLike) -> Ranking:
         import pyarrow.parquet as pq
 
         with reading("ranking", path), open_to_seek(path) as file:
-            table = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
-            details = json.loads((table.schema.metadata or {})[_KEY])
+            stored = pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
+            details = json.loads((stored.schema_arrow.metadata or {})[_KEY])
             graph, provenance = read_header("ranking", details)
-            order = graph.indices(table["edge"].to_pylist())
-            if not np.array_equal(np.sort(order), np.arange(len(graph))):
+            parts = [
+                (graph.column_indices(part["edge"]), part["score"].to_numpy())
+                for part in stored.iter_batches(EDGES_AT_ONCE, columns=["edge", "score"], use_threads=False)
+            ]
+            order, ordered = (np.concatenate(column) for column in zip(*parts, strict=True))
+            del parts
+            if len(order) != len(graph) or not Circuit(graph, order).kept.all():
                 raise ValueError("it does not list each edge of its graph once")
-            scores = table["score"].to_numpy()[np.argsort(order)]
+            scores = np.empty_like(ordered)
+            scores[order] = ordered
             circuit = details["circuit"] and Circuit.from_dict(details["circuit"])
             return cls(graph, scores, order, provenance, circuit, details["node_scores"])
+
+
+def falling_order(sizes: Float[np.ndarray, "n"]) -> Int[np.ndarray, "n"]:
+    """The places of these sizes, none negative, from the largest. Equal ones keep their order."""
+    if sizes.dtype != np.float32 or len(sizes) > 2**32:
+        return np.argsort(-sizes, kind="stable")
+    # Such floats order as their bits do. With its place in the low half, a key sorts ten times as fast as by argsort.
+    keys = -sizes.view(np.int32).astype(np.int64) << 32
+    keys |= np.arange(len(sizes))
+    keys.sort()
+    return np.bitwise_and(keys, 2**32 - 1, out=keys)

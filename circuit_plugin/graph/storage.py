@@ -35,7 +35,7 @@ def check_format(kind: str, stored: dict[str, Any]) -> None:
 
 def read_header(kind: str, stored: dict[str, Any]) -> tuple[Graph, Provenance]:
     check_format(kind, stored)
-    return Graph(**{**stored["graph"], "spans": tuple(stored["graph"]["spans"])}), stored["provenance"]
+    return Graph(**stored["graph"]), stored["provenance"]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""Values for edges as one vector, and as a table by span, sender and receiver.
+"""Edges as numbers, and values for them as one vector.
 
-Vectors have one fixed order: by span, then receiver, then sender. This is the part of a graph that travels to
+Edges are numbered by span, then receiver, then sender. A receiver reads all the senders that come before it, so an
+edge's number is worked out, and nothing as large as the graph is stored. This is the part of a graph that travels to
 servers, so it keeps to the engine's rules.
 """
 
@@ -10,70 +11,93 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .liveness import live_edges, reached
+from .liveness import leading, only, reached
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Int, Shaped
+
+    type Edges = tuple[np.ndarray, np.ndarray, np.ndarray]
+    """The span, the sender and the receiver of each."""
+
+EDGES_AT_ONCE = 2**20
 
 
 class EdgeTables:
     """`Graph` is one, and says what the attributes are. `Graph.portable` gives one that is nothing else."""
 
     shape: Any
-    valid: Any
+    n_read: Any
+    first_edges: Any
     sender_of: Any
     receiver_of: Any
-    feeds: Any
+    feeding: Any
     crosses: Any
     granularity: str
     positions: str | None
     n_layers: int
 
     def __len__(self) -> int:
-        return self.shape[0] * len(self._ends()[0])
+        return self.shape[0] * int(self.first_edges[-1])
 
-    def table(self, values: Shaped[np.ndarray, "edge"]) -> Shaped[np.ndarray, "span sender receiver"]:
-        table = np.zeros(self.shape, dtype=values.dtype)
-        table[:, *self._ends()] = values.reshape(self.shape[0], -1)
-        return table
+    def numbers(self, spans: Any, senders: Any, receivers: Any) -> Int[np.ndarray, "n"]:
+        return spans * self.first_edges[-1] + self.first_edges[receivers] + senders
 
-    def vector(self, table: Shaped[np.ndarray, "span sender receiver"]) -> Shaped[np.ndarray, "edge"]:
-        return table[:, *self._ends()].reshape(-1)
-
-    def ends(self, edges: Int[np.ndarray, "n"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def ends(self, edges: Int[np.ndarray, "n"]) -> Edges:
         """The span, sender and receiver of each edge."""
-        senders, receivers = self._ends()
-        span, within = np.divmod(edges, len(senders))
-        return span, senders[within], receivers[within]
+        ends = np.empty((3, len(edges)), dtype=np.int32)
+        for start in range(0, len(edges), EDGES_AT_ONCE):
+            part = slice(start, start + EDGES_AT_ONCE)
+            spans, within = np.divmod(edges[part], self.first_edges[-1])
+            receivers = np.searchsorted(self.first_edges, within, side="right") - 1
+            ends[:, part] = spans, within - self.first_edges[receivers], receivers
+        return ends[0], ends[1], ends[2]
 
-    def expand(self, values: Shaped[np.ndarray, "edge"]) -> Shaped[np.ndarray, "span sender receiver"]:
-        """Give each edge of the finest graph the value of the edge that it is part of."""
-        return self.table(values)[:, self.sender_of][:, :, self.receiver_of]
+    def into(self, receiver: int) -> Int[np.ndarray, "n"]:
+        """The edges into a receiver, in every span."""
+        return self.numbers(np.arange(self.shape[0])[:, None], np.arange(self.n_read[receiver]), receiver).reshape(-1)
 
-    def collect(self, finest: Shaped[np.ndarray, "span sender receiver"]) -> Shaped[np.ndarray, "edge"]:
+    def by_receiver(self, values: Shaped[np.ndarray, "*any edge"]) -> list[Shaped[np.ndarray, "*any span sender"]]:
+        """For each receiver, a view of the values of its edges."""
+        return np.split(values.reshape(*values.shape[:-1], self.shape[0], -1), self.first_edges[1:-1], axis=-1)
+
+    def expand(self, edges: Int[np.ndarray, "n"]) -> tuple[Edges, Int[np.ndarray, "finest"]]:
+        """The edges of the finest graph that these are made of and, for each, the place of the one it belongs to."""
+        ends, owners = list(self.ends(edges)), np.arange(len(edges), dtype=np.int32)
+        for side, group_of in [(1, self.sender_of), (2, self.receiver_of)] * (self.granularity != "qkv"):
+            sizes, members = np.bincount(group_of), np.argsort(group_of, kind="stable")
+            counts = sizes[ends[side]]
+            within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+            *ends, owners = (np.repeat(each, counts) for each in (*ends, owners))
+            ends[side] = members[(sizes.cumsum() - sizes)[ends[side]] + within]
+        return (ends[0], ends[1], ends[2]), owners
+
+    def collect(self, finest: Shaped[np.ndarray, "*any span finest_edge"]) -> Shaped[np.ndarray, "*any edge"]:
         """Add up values on the finest graph into one for each edge."""
-        return self.vector(finest if self.granularity == "qkv" else np.stack([*map(self._merge, finest)]))
+        if self.granularity == "qkv":
+            return finest.reshape(*finest.shape[:-2], -1)
+        values = np.zeros((*finest.shape[:-2], len(self)), dtype=finest.dtype)
+        totals, start = self.by_receiver(values), 0
+        firsts = np.searchsorted(self.sender_of, np.arange(self.shape[1] + 1))
+        for receiver in self.receiver_of:
+            count = self.n_read[receiver]
+            totals[receiver] += np.add.reduceat(finest[..., start : start + firsts[count]], firsts[:count], axis=-1)
+            start += firsts[count]
+        return values
+
+    def live(self, edges: Int[np.ndarray, "n"], from_input: bool) -> Bool[np.ndarray, "n"]:
+        """Which of these edges lead to the logits and, if `from_input`, are reached from the input."""
+        ends, ordered = self.ends(edges), self.positions == "token"
+        live = self.reached(edges)[ends[0], ends[1]] if from_input else np.ones(len(edges), dtype=bool)
+        logits = np.zeros((self.shape[0], self.shape[2]), dtype=bool)
+        logits[-1 if self.positions == "span" else 0 :, -1] = True  # Only the last span's logits are scored.
+        return live & leading(self, only(ends, live), logits, ordered)[1][ends[0], ends[2]]
 
     def prune(self, kept: Bool[np.ndarray, "edge"], from_input: bool) -> Bool[np.ndarray, "edge"]:
         """Drop the edges that cannot affect the logits."""
-        table = self.table(kept)
-        if self.positions == "span":
-            table[:-1, :, -1] = False  # Only the last span's logits are scored.
-        return self.vector(live_edges(table, self.feeds, self.crosses, self.positions == "token", from_input))
+        live = kept.copy()
+        live[kept] = self.live(np.flatnonzero(kept), from_input)
+        return live
 
-    def reached(self, kept: Bool[np.ndarray, "edge"]) -> Bool[np.ndarray, "span sender"]:
-        """The senders that the input reaches along kept edges."""
-        return reached(self.table(kept), self.feeds, self.crosses, self.positions == "token")
-
-    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
-        if "_found_ends" not in vars(self):
-            vars(self)["_found_ends"] = np.nonzero(self.valid.T)[::-1]
-        return vars(self)["_found_ends"]
-
-    def _merge(self, finest: np.ndarray) -> np.ndarray:
-        """Add up the cells of a [sender, receiver] table that this granularity ties together."""
-        if self.granularity == "qkv":
-            return finest
-        merged = np.zeros(self.shape[1:], dtype=finest.dtype)
-        np.add.at(merged, (self.sender_of[:, None], self.receiver_of), finest)
-        return merged
+    def reached(self, edges: Int[np.ndarray, "n"]) -> Bool[np.ndarray, "span sender"]:
+        """The senders that the input reaches along these edges."""
+        return reached(self, self.ends(edges), self.shape[0], self.positions == "token")

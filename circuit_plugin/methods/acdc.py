@@ -7,7 +7,6 @@ edges are tested, without the reference code's extra edges inside heads.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -15,24 +14,24 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..engine.cpu import memory_available
-from ..errors import InputError
 from ..graph import Ranking
 from ..runner.memory import search_bytes
 from ..tasks.metrics import KL
 from .job import Job
 from .options import as_list
-from .removal import Removal, downstream
+from .removal import Removal, after_receiver
 
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
+    from ..engine.plan import Mask
     from ..graph.provenance import Search
     from ..runner.worker import State, Worker
+    from ..tasks.example import Example
     from .options import AcdcOptions
 
-HELD_PER_WORKING = 4
-"""A search holds about this many times the memory that one test works in."""
+CPU_HELD_BYTES = 2.5e9
+"""Unless `memory` says otherwise, a search on a CPU keeps its runs between tests if they fit in this."""
 
 
 def acdc(job: Job, options: AcdcOptions) -> Ranking:
@@ -47,7 +46,8 @@ def acdc(job: Job, options: AcdcOptions) -> Ranking:
             {"allowed": allowed, "tau": threshold, "order": name, "seed": job.seed},
             total=int(allowed.sum()),
             metric=KL if options["objective"] == "kl" else experiment.metric,
-            per_token=search_bytes(experiment.graph, experiment.config) // HELD_PER_WORKING,
+            gradients=False,
+            per_token=search_bytes(experiment.graph, experiment.config),
         )
         for threshold, name in settings
     ]
@@ -73,54 +73,103 @@ def acdc(job: Job, options: AcdcOptions) -> Ranking:
 def _search(
     worker: Worker, state: State, allowed: Bool[np.ndarray, "edge"], tau: float, order: str, seed: int
 ) -> Iterator[None]:
-    graph, count, batches = worker.graph, len(worker.examples), _hold(worker)
-    _, senders, receivers = graph.ends(np.arange(len(graph)))
+    graph, pairs = worker.graph, _pairs(worker)
     if not state:
         state.update(kept=graph.prune(allowed, worker.real), receiver=graph.shape[2] - 1)
         state.update(tested=np.zeros(len(graph), dtype=bool), effects=np.zeros(len(graph)))
     kept, tested, per_layer = state["kept"], state["tested"], (graph.shape[2] - 1) // graph.n_layers
 
     # The run starts afresh wherever the work may stop. That keeps rounding from building up, and makes resuming exact.
-    loss, tests = None, 0
+    tests, most = 0, worker.stretch or len(graph)
     while (receiver := int(state["receiver"])) >= 0:
-        incoming = np.flatnonzero(receivers == receiver)
+        incoming = graph.into(receiver)
         if not tested[incoming].any():
             if kept[incoming].any():
                 kept[incoming], tests = graph.prune(kept, from_input=False)[incoming], tests + 1
             worker.advance(int((allowed[incoming] & ~kept[incoming]).sum()))
-        edges = incoming[np.argsort(senders[incoming] if order == "reversed" else -senders[incoming], kind="stable")]
+        senders = graph.ends(incoming)[1]
+        edges = incoming[np.argsort(senders if order == "reversed" else -senders, kind="stable")]
         if order == "random":
             edges = np.random.default_rng([seed, receiver]).permutation(edges)
-        edges = edges[kept[edges] & ~tested[edges]]
-        after = downstream(worker, kept, receiver) if len(edges) else None
-        for edge in edges.tolist():
-            assert after is not None
-            if loss is None:
-                loss = sum(batch.start(kept) for batch in batches) / count
-            trials = [batch.without(edge, after) for batch in batches]
-            rise = sum(total for total, _ in trials) / count - loss
-            state["effects"][edge], tested[edge] = rise, True
-            if rise < tau:
-                kept[edge], loss = False, loss + rise
-                for batch, (_, trial) in zip(batches, trials, strict=True):
-                    batch.accept(trial)
-            worker.advance(1)
-            if (tests := tests + 1) >= (worker.stretch or math.inf):
-                loss, tests = None, 0
+        left = edges[kept[edges] & ~tested[edges]].tolist()
+        after = after_receiver(worker, kept, receiver) if left else None
+        while left and after:
+            for rise in pairs.rises(kept, left[: max(1, most - tests)], after, tau):
+                edge, tests = left.pop(0), tests + 1
+                state["effects"][edge], tested[edge], kept[edge] = rise, True, rise >= tau
+                worker.advance(1)
+            if worker.stretch and tests >= most:
+                pairs.loss, tests = None, 0
                 yield None
         state["receiver"] = receiver - 1
-        if receiver % per_layer == 0 if worker.stretch is None else tests >= worker.stretch:
-            loss, tests = None, 0
+        if receiver % per_layer == 0 if worker.stretch is None else tests >= most:
+            pairs.loss, tests = None, 0
             yield None
-    state["loss"] = sum(batch.start(kept) for batch in batches) / count
+    state["loss"] = pairs.fresh_loss(kept)
 
 
-def _hold(worker: Worker) -> list[Removal]:
-    count, room = len(worker.examples), memory_available(worker.net.device)
-    needed = sum(len(example["clean"]) for example in worker.examples) * worker.setup["per_token"] * HELD_PER_WORKING
-    if needed > room:
-        raise InputError(
-            f"acdc holds every pair's activations, here up to {needed / 1e9:.1f} GB. "
-            f"Give it at most {int(count * room / needed):,} pairs, as in task[:32]."
+def _pairs(worker: Worker) -> _Held | _Streamed:
+    batcher = worker.batcher()
+    is_default = worker.setup["memory"] is None and worker.net.device.type == "cpu"
+    room = min(batcher.limit, CPU_HELD_BYTES) if is_default else batcher.limit
+    return _Held(worker) if sum(map(batcher.cost, worker.examples)) <= room else _Streamed(worker)
+
+
+class _Held:
+    """Every pair's run is kept from test to test."""
+
+    loss: float | None = None
+    """None makes the next test start afresh."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.count, batcher = len(worker.examples), worker.batcher()
+        batcher.budget = batcher.limit
+        self.batches = [held for _, held in batcher.map(worker.examples, lambda x: Removal(worker, worker.batch(x)))]
+
+    def fresh_loss(self, kept: Bool[np.ndarray, "edge"]) -> float:
+        return sum(batch.start(kept) for batch in self.batches) / self.count
+
+    def rises(self, kept: Bool[np.ndarray, "edge"], edges: list[int], after: Mask, tau: float) -> list[float]:
+        """The rise in the loss at each of the first few edges in turn, up to at most the first that stays."""
+        self.loss = self.fresh_loss(kept) if self.loss is None else self.loss
+        trials = [batch.without(edges[0], after) for batch in self.batches]
+        if (rise := sum(total for total, _ in trials) / self.count - self.loss) < tau:
+            self.loss += rise
+            for batch, (_, trial) in zip(self.batches, trials, strict=True):
+                batch.accept(trial)
+        return [rise]
+
+
+class _Streamed:
+    """One batch at a time. Most edges go, so each batch removes a whole stretch of them, and what follows the first
+    that turns out to stay is thrown away. The stretch ends where the first batch alone would keep one."""
+
+    loss: float | None = None
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.batcher = worker, worker.batcher()
+
+    def fresh_loss(self, kept: Bool[np.ndarray, "edge"]) -> float:
+        totals = self.batcher.map(
+            self.worker.examples, lambda x: Removal(self.worker, self.worker.batch(x)).start(kept)
         )
-    return [held for _, held in worker.map({}, lambda examples: Removal(worker, worker.batch(examples)))]
+        return sum(total for _, total in totals) / len(self.worker.examples)
+
+    def rises(self, kept: Bool[np.ndarray, "edge"], edges: list[int], after: Mask, tau: float) -> list[float]:
+        found: list[np.ndarray] = []
+
+        def work(examples: list[Example]) -> np.ndarray:
+            batch = Removal(self.worker, self.worker.batch(examples))
+            losses = [batch.start(kept)]
+            for edge in edges[: len(found[0])] if found else edges:
+                loss, trial = batch.without(edge, after)
+                losses.append(loss)
+                if not found and loss - losses[-2] >= tau * len(examples):
+                    break
+                batch.accept(trial)
+            return np.diff(losses)
+
+        for _, totals in self.batcher.map(self.worker.examples, work):
+            found.append(totals)
+        rises = np.sum(found, axis=0) / len(self.worker.examples)
+        return rises[: 1 + np.append(rises[:-1] >= tau, True).argmax()].tolist()

@@ -57,11 +57,15 @@ def attribution(experiment: Experiment, metric: Metric, path: list[float], per_p
         _attribute,
         {"path": path, "per_pair": per_pair},
         receive=(lambda piece: each.__setitem__(*piece)) if per_pair else None,
+        sums=["total"],
         metric=metric,
         per_token=token_bytes(graph, experiment.config, steps=len(path)),
     )["total"]
     ranking = Ranking.by_magnitude(graph, graph.collect(total / count))
-    nodes = dict(zip(graph.senders, graph.table(ranking.scores).sum(axis=(0, 2)).tolist(), strict=True))
+    sums = np.zeros(len(graph.senders))
+    for scores in graph.by_receiver(ranking.scores):
+        sums[: scores.shape[1]] += scores.sum(0)
+    nodes = dict(zip(graph.senders, sums.tolist(), strict=True))
     return replace(ranking, node_scores=nodes, pair_scores=each if per_pair else None)
 
 
@@ -71,12 +75,13 @@ def _attribute(worker: Worker, state: State, path: list[float], per_pair: bool) 
     net, n_spans = worker.net, worker.graph.shape[0]
 
     def work(batch: Batch) -> Tensor:
-        groups = torch.tensor(batch.spans, device=net.device) + per_pair * n_spans * batch.pair[: batch.n_live]
+        groups = np.array(batch.spans) + per_pair * n_spans * np.array(batch.places)[: batch.n_live, 0]
         n_groups = n_spans * (batch.size if per_pair else 1)
         scores, finite = attribute(net, batch, worker.stored(batch), worker.metric, path, groups, n_groups)
         worker.refuse_non_finite(batch, finite)
         return scores.unflatten(0, (-1, n_spans))
 
     for indices, scores in worker.batches(state, work):
-        state["total"] = scores.sum(0) + torch.as_tensor(state.get("total", 0.0), device=net.device)
-        yield (indices, np.stack([worker.graph.collect(table) for table in scores.cpu().numpy()])) if per_pair else None
+        total = scores.sum(0) if per_pair else scores[0]
+        state["total"] = total.add_(torch.as_tensor(state["total"]).to(total)) if "total" in state else total
+        yield (indices, worker.graph.collect(scores.cpu().numpy())) if per_pair else None

@@ -41,7 +41,9 @@ def edge_pruning(job: Job, options: EdgePruningOptions) -> Ranking:
     arguments = {"support": support, "penalties": penalties, "size": size, "steps": steps}
     arguments |= {"group": options["pairs_per_step"], "seed": job.seed}
     scores = np.zeros(len(graph))
-    scores[support] = job.experiment.run("Pruning edges", _prune, arguments, total=steps, others=others)["open"]
+    scores[support] = job.experiment.run("Pruning edges", _prune, arguments, total=steps, others=others, in_step=True)[
+        "open"
+    ]
     if (learned := int((scores > 0.5).sum())) > (size + support.sum()) / 2:
         raise InputError(f"After {steps:,} steps {learned:,} edges are still on, not {size:,}. Give it more steps.")
     ranking = job.ranking(scores, [support, scores], "probability of the mask", start)
@@ -64,10 +66,12 @@ def _prune(
 ) -> Iterator[None]:
     masks = EdgeMasks(worker, group, seed, penalties)
     masks.restrict(np.flatnonzero(support))
-    sender = torch.from_numpy(worker.graph.ends(np.flatnonzero(support))[1])
-    edge_logits = torch.full((len(sender),), OPEN, requires_grad=True)
-    node_logits = torch.full((worker.graph.shape[1],), OPEN, requires_grad=True)
-    multipliers = torch.zeros(2, requires_grad=True)
+    device = worker.net.device
+    sender = torch.from_numpy(worker.graph.ends(np.flatnonzero(support))[1]).to(device, torch.long)
+    edge_logits, node_logits, multipliers = (
+        torch.full((count,), first, device=device).requires_grad_()
+        for count, first in [(len(sender), OPEN), (worker.graph.shape[1], OPEN), (2, 0.0)]
+    )
     # The weight decay and the clipping are unstated defaults of the reference code that matter.
     groups: list[dict[str, Any]] = [{"params": [edge_logits, node_logits]}, {"params": [multipliers], "maximize": True}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.01)
@@ -85,4 +89,4 @@ def _prune(
 
     yield from train(worker, state, optimizer, steps, seed, step)
     log_open = torch.nn.functional.logsigmoid
-    state["open"] = (log_open(edge_logits.double()) + log_open(node_logits.double())[sender]).exp()
+    state["open"] = (log_open(edge_logits.cpu().double()) + log_open(node_logits.cpu().double())[sender.cpu()]).exp()

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import InputError
+from ..runner.memory import search_bytes
 from .job import Job
-from .removal import Removal, downstream
+from .removal import Removal, after_receiver
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -41,6 +42,9 @@ def exact(job: Job, options: ExactOptions) -> Ranking:
             _patch,
             {"edges": edges, "kept": job.candidates(within, len(graph))},
             total=len(edges) * count,
+            sums=["totals"],
+            gradients=False,
+            per_token=search_bytes(graph, experiment.config),
         )["totals"]
         / count
     )
@@ -55,7 +59,7 @@ def _patch(worker: Worker, state: State, edges: np.ndarray, kept: np.ndarray) ->
         removal = Removal(worker, worker.batch(examples))
         whole, effects = removal.start(kept), []
         for receiver, group in groupby(numbers, lambda number: int(receivers[number])):
-            after = downstream(worker, kept, receiver)
+            after = after_receiver(worker, kept, receiver)
             for number in group:
                 effects.append(removal.without(edges[number], after)[0] - whole)
                 worker.advance(len(examples))

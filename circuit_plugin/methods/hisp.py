@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 def hisp(job: Job, options: HispOptions) -> Ranking:
     refuse_kl("hisp", job.experiment.metric, methods_for_kl(job.experiment))
     refuse_positions("hisp", job.experiment.graph)
-    by_layer = job.experiment.run("Scoring gates", _score, {})["total"].reshape(job.experiment.graph.n_layers, -1)
+    by_layer = job.experiment.run("Scoring gates", _score, {}, sums=["total"])["total"].reshape(
+        job.experiment.graph.n_layers, -1
+    )
     norms = np.linalg.norm(by_layer, axis=1, keepdims=True)
     return induced_ranking(job, (by_layer / np.where(norms > 0, norms, 1)).reshape(-1))
 
@@ -41,7 +43,9 @@ def _score(worker: Worker, state: State) -> Iterator[None]:
     def work(batch: Batch) -> Tensor:
         gates = torch.ones(batch.size, graph.shape[2] - 1, dtype=net.dtype, device=net.device)
         with torch.enable_grad():
-            residual = gated(net, batch, worker.ablated(batch), gates.requires_grad_()[:, graph.receiver_of[:-1]])
+            residual = gated(
+                net, batch, worker.ablated(batch), gates.requires_grad_()[:, torch.from_numpy(graph.receiver_of[:-1])]
+            )
             vocabulary = batch.vocabulary([metric])
             logits = net.logits(residual, vocabulary)
             (gradient,) = torch.autograd.grad(batch.score(metric, logits, logits.detach(), vocabulary).sum(), gates)

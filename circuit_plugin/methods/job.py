@@ -51,7 +51,13 @@ class Job:
     def ranking(self, scores: np.ndarray, keys: list[np.ndarray], rule: str, prior: object = None) -> Ranking:
         """Order the edges by `keys`, highest first and the first key first, then as a `prior` ranking does."""
         provenance: Provenance = {"ranked_by": rule, "ablation": self.experiment.ablation}
+        order = np.arange(len(scores))
         if isinstance(prior, Ranking):
-            keys, provenance["then_by"] = [*keys, -np.argsort(prior.order)], "the prior's order"
-        order = np.lexsort([-key.astype(np.float64) for key in reversed(keys)])
+            order, provenance["then_by"] = prior.order, "the prior's order"
+        # Most edges of a large graph have only zeros, and stay together as they are. One of them stands for all.
+        is_sorted = np.any([key != 0 for key in keys], axis=0)[order]
+        some, rest = order[is_sorted], order[~is_sorted]
+        places = np.lexsort([-np.append(key[some], 0).astype(np.float64) for key in reversed(keys)])
+        at = int(places.argmax())
+        order = np.concatenate([some[places[:at]], rest, some[places[at + 1 :]]])
         return Ranking(self.experiment.graph, scores, order, provenance)

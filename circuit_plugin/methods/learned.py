@@ -24,6 +24,8 @@ import torch
 from torch import Tensor
 
 from ..evaluation.evaluate import measure
+from ..graph import Circuit
+from ..graph.provenance import Provenance
 from ..tasks.metrics import KL
 from .prior import prior
 from .recipe import RECIPE
@@ -32,22 +34,26 @@ from .training import EdgeMasks, Prepared, divergence, train
 
 if TYPE_CHECKING:
     from ..evaluation.result import Result
-    from ..graph import Circuit, Ranking
+    from ..graph import Ranking
+    from ..runner.experiment import Experiment
     from ..runner.worker import State, Worker
     from .job import Job
     from .options import LearnedOptions
     from .recipe import Recipe
 
+ACCELERATOR_TOKENS, ACCELERATOR_PAIRS = 512, (8, 32)
 GOLDEN = (math.sqrt(5) - 1) / 2
 """Steps of this size cover 0 to 1 more evenly than draws would."""
 
 
 def learned(job: Job, options: LearnedOptions) -> Ranking:
-    experiment, graph, size, recipe = job.experiment, job.experiment.graph, job.size(options["edges"]), RECIPE
+    experiment, graph, size = job.experiment, job.experiment.graph, job.size(options["edges"])
+    recipe = replace(RECIPE, pairs_per_step=options["pairs_per_step"] or _pairs_per_step(experiment))
     steps = math.ceil(recipe.steps * options["effort"])
     others, penalties = unrelated_tasks(job, options["unrelated"])
     empty, start = empty_circuit(experiment, job.seed), prior(job, recipe.prior_pairs, recipe.prior_steps)
-    candidates = np.sort(start.order[: max(recipe.candidates_per_edge * size, recipe.least_candidates)])
+    by_prior = start.order[: max(recipe.candidates_per_edge * size, recipe.least_candidates)]
+    candidates = np.sort(by_prior)
     shares = start.scores[candidates].astype(np.float64) + recipe.prior_floor / len(candidates)
     share_of_graph = max(recipe.smallest_share_edges, recipe.smallest_share * len(graph))
     arguments = {
@@ -61,16 +67,25 @@ def learned(job: Job, options: LearnedOptions) -> Ranking:
         "steps": steps,
         "seed": job.seed,
     }
-    drafts = experiment.run("Learning masks", _learn, arguments, total=steps, others=others)["drafts"]
-    scores = np.zeros((len(drafts), len(graph)))
-    scores[:, candidates] = drafts - drafts.min(1, keepdims=True) + 1
-    circuits = [job.ranking(each, [each], "", start).top_or_empty(size) for each in scores]
+    drafts = experiment.run("Learning masks", _learn, arguments, total=steps, others=others, in_step=True)["drafts"]
+    drafts = (drafts - drafts.min(1, keepdims=True) + 1)[:, np.searchsorted(candidates, by_prior)]
+    orders, found_by = by_prior[np.argsort(-drafts, kind="stable")], Provenance(ablation=experiment.ablation)
+    circuits = [Circuit(graph, order, None, found_by).top_or_empty(size) for order in orders]
     # With unrelated tasks, KL alone cannot judge drafts.
     best = circuits[-1] if others else _best_circuit(job, circuits, recipe)
     # The best draft's edges go first, in the last draft's order.
-    learnt = scores[-1] + best.kept * scores[-1].max()
+    learnt = np.zeros(len(graph))
+    learnt[by_prior] = drafts[-1] + np.isin(by_prior, best.indices) * drafts[-1].max()
     ranking = job.ranking(learnt, [learnt], "learned score", start)
     return replace(ranking, circuit=ranking.top_or_empty(size)).with_provenance({"recipe": asdict(recipe)})
+
+
+def _pairs_per_step(experiment: Experiment) -> int:
+    """An accelerator takes hardly longer over a few hundred tokens than over a few."""
+    if experiment.model.remote or experiment.host.net.device.type == "cpu":
+        return RECIPE.pairs_per_step
+    tokens = np.mean([len(example["clean"]) for example in experiment.examples])
+    return int(np.clip(ACCELERATOR_TOKENS // tokens, *ACCELERATOR_PAIRS))
 
 
 def _best_circuit(job: Job, circuits: list[Circuit], recipe: Recipe) -> Circuit:
@@ -113,15 +128,14 @@ def _learn(
     def scores() -> Tensor:
         return torch.tensor(base) + own + of_sender[senders] + of_receiver[receivers]
 
-    def loss(prepared: Prepared, logits: Tensor, pull: float, seen: dict[int, list[float]]) -> Tensor:
-        """Notes each pair's miss and KL in `seen`. The miss adds only its gradient, times `pull`."""
+    def loss(prepared: Prepared, logits: Tensor, pull: float) -> Tensor:
+        """With each pair's miss and KL. The miss adds only its gradient, times `pull`."""
         warm = prepared.batch.score(KL, logits / recipe.temperature, prepared.model_logits / recipe.temperature)
-        values = (divergence(prepared, logits) + recipe.temperature**2 * warm) / 2
+        (values,) = (divergence(prepared, logits) + recipe.temperature**2 * warm) / 2
         if gap is None:
-            return values
+            return values[None]
         miss = (prepared.batch.score(worker.metric, logits, prepared.model_logits) - prepared.model_metric) / gap
-        seen.update(zip(map(id, prepared.batch.examples), torch.stack([miss, values], 1).tolist(), strict=True))
-        return values + pull * (miss - miss.detach())
+        return torch.stack([values + pull * (miss - miss.detach()), miss, values])
 
     def step(number: int, _: torch.Generator) -> None:
         done, level = number / steps, (recipe.first_level + number * GOLDEN) % 1
@@ -138,13 +152,11 @@ def _learn(
         steepness = 1 + steepening * max(0, 1 - level / recipe.steepening_ends)
         mask = ((soft - 0.5) * steepness + 0.5).clamp(0, 1)
 
-        band, seen = running[int(level * recipe.bands)], dict[int, list[float]]()
+        band = running[int(level * recipe.bands)]
         mean_miss, mean_kl = band[0].clip(-recipe.largest_miss, recipe.largest_miss), band[1]
         pull = 2 * recipe.metric_weight * float(mean_miss * (mean_kl + floor))
-        gradient, value = masks.backward(number, mask, partial(loss, pull=pull, seen=seen))
-        if seen:
-            update = max(recipe.least_band_update, recipe.bands / (number + recipe.bands))
-            band += update * (np.mean([*seen.values()], axis=0) - band)
+        gradient, (value, *seen) = masks.backward(number, mask, partial(loss, pull=pull))
+        band += max(recipe.least_band_update, recipe.bands / (number + recipe.bands)) * (seen - band)
 
         gradient = gradient - recipe.caution * level**2 * gradient.abs()
         # The threshold moves to keep the budget, so only what sets an edge apart from the others counts.

@@ -25,8 +25,7 @@ def induced_ranking(job: Job, gates: Float[np.ndarray, "gate"]) -> Ranking:
     """An edge lasts as long as both of its ends: a node lasts as long as any of its gates."""
     graph = job.experiment.graph
     receivers = np.append(gates, gates.max())
-    senders = np.where(graph.computes, receivers[:, None], -np.inf).max(axis=0)
-    senders[0] = gates.max()
-    scores = graph.vector(np.minimum(senders[:, None], receivers)[None])
+    senders = graph.best_before(receivers, gates.max())
+    scores = np.concatenate([np.minimum(senders[:count], x) for count, x in zip(graph.n_read, receivers, strict=True)])
     ranking = job.ranking(scores, [scores], "the lower score of its two ends")
     return replace(ranking, node_scores=dict(zip(graph.senders[1:], senders[1:].tolist(), strict=True)))

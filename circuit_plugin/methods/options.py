@@ -54,6 +54,9 @@ _PAIRS_PER_STEP = Option(8, whole_number, "The pairs that each training step run
 class LearnedOptions(TypedDict, total=False):
     edges: Annotated[int | None, _EDGES]
     effort: Annotated[float, Option(1.0, positive, "A multiple of the default number of steps.")]
+    pairs_per_step: Annotated[
+        int | None, Option(None, whole_number, "The pairs that each step runs: 4, or 8 to 32 on an accelerator.")
+    ]
     unrelated: Annotated["Sequence[Task] | None", _UNRELATED]
 
 
@@ -113,7 +116,6 @@ class ExactOptions(TypedDict, total=False):
 class AnyOptions(LearnedOptions, EapIgOptions, AcdcOptions, total=False):
     """The options of every method together, so that an editor can complete `discover`'s."""
 
-    pairs_per_step: int
     start: "Ranking | None"
     penalty: float
     within: "Circuit | None"

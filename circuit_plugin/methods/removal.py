@@ -9,21 +9,23 @@ import torch
 from torch import Tensor
 
 from ..engine.batch import Batch
-from ..engine.incremental import Downstream, Incremental
+from ..engine.incremental import Incremental, downstream
+from ..engine.plan import circuit_mask
 
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
     from ..engine.patch import Change
+    from ..engine.plan import Mask
     from ..runner.worker import Worker
 
     type Trial = tuple[int, list[Change] | Incremental]
     """An edge, and what changes without it: some values, or the whole run."""
 
 
-def downstream(worker: Worker, kept: Bool[np.ndarray, "edge"], receiver: int) -> Downstream:
-    graph = worker.graph
-    return Downstream(worker.net, graph.expand(kept), np.flatnonzero(graph.receiver_of == receiver).tolist())
+def after_receiver(worker: Worker, kept: Bool[np.ndarray, "edge"], receiver: int) -> Mask:
+    graph, (edges, _) = worker.graph, worker.graph.expand(np.flatnonzero(kept))
+    return downstream(worker.net, edges, graph.shape[0], np.flatnonzero(graph.receiver_of == receiver))
 
 
 class Removal:
@@ -41,20 +43,20 @@ class Removal:
         self.kept, self.run = kept.copy(), self._fresh(kept)
         return self._loss(self.run.residual)
 
-    def without(self, edge: int, after: Downstream) -> tuple[float, Trial]:
+    def without(self, edge: int, after: Mask) -> tuple[float, Trial]:
         """The loss without this edge, and what `accept` takes to leave it out for good."""
         graph = self.worker.graph
-        span, sender, receiver = graph.ends(np.array(edge))
+        (span,), (sender,), (receiver,) = graph.ends(np.array([edge]))
         if self.batch.is_ragged:
             # A head that the input no longer reaches takes its ablated output, which recomputing it would not give.
             live, fewer = graph.prune(self.kept, from_input=True), self.kept.copy()
             fewer[edge] = False
             if not live[edge]:
                 return self._loss(self.run.residual), (edge, [])
-            if not np.array_equal(graph.reached(fewer), graph.reached(self.kept)):
+            if (graph.reached(np.flatnonzero(fewer)) != graph.reached(np.flatnonzero(self.kept))).any():
                 run = self._fresh(fewer)
                 return self._loss(run.residual), (edge, run)
-            after = downstream(self.worker, live, int(receiver))
+            after = after_receiver(self.worker, live, int(receiver))
         senders = np.flatnonzero(graph.sender_of == sender).tolist()
         residual, changes = self.run.without(senders, int(span) if graph.positions else None, after)
         return self._loss(residual), (edge, changes)
@@ -68,7 +70,9 @@ class Removal:
             self.run.accept(outcome)
 
     def _fresh(self, kept: Bool[np.ndarray, "edge"]) -> Incremental:
-        return Incremental(self.worker.net, self.batch, self.ablated, self.worker.graph.expand(kept))
+        net, graph = self.worker.net, self.worker.graph
+        mask = circuit_mask(net, graph.expand(np.flatnonzero(kept))[0], graph.shape[0], self.ablated.real)
+        return Incremental(net, self.batch, self.ablated, mask)
 
     def _loss(self, residual: Tensor) -> float:
         logits = self.worker.net.logits(residual, self.vocabulary)

@@ -32,7 +32,9 @@ def subnetwork_probing(job: Job, options: SubnetworkProbingOptions) -> Ranking:
     refuse_positions("subnetwork-probing", job.experiment.graph)
     steps = options["steps"]
     arguments = {"penalty": options["penalty"], "steps": steps, "group": options["pairs_per_step"], "seed": job.seed}
-    ranking = induced_ranking(job, job.experiment.run("Learning gates", _learn, arguments, total=steps)["theta"])
+    ranking = induced_ranking(
+        job, job.experiment.run("Learning gates", _learn, arguments, total=steps, in_step=True)["theta"]
+    )
     return replace(ranking, circuit=ranking.top_or_empty(int((ranking.scores > 0).sum())))
 
 
@@ -43,10 +45,9 @@ def _learn(worker: Worker, state: State, penalty: float, steps: int, group: int,
     def step(number: int, generator: torch.Generator) -> None:
         drawn = hard_concrete(theta, generator)[None, graph.receiver_of[:-1]]
         gates = drawn.detach().to(net.device, net.dtype).requires_grad_()
-        pairs.backward(number, lambda prepared: gated(net, prepared.batch, prepared.ablated, gates), divergence)
-        assert gates.grad is not None
+        gradient, _ = pairs.backward(number, gates, lambda x: gated(net, x.batch, x.ablated, gates), divergence, drawn)
         open_share = torch.sigmoid(theta + 2 / 3 * math.log(11)).mean()
-        ((drawn * gates.grad.to(drawn)).sum() + penalty * open_share).backward()
+        ((drawn * gradient).sum() + penalty * open_share).backward()
 
     yield from train(worker, state, torch.optim.Adam([theta], LEARNING_RATE), steps, seed, step)
     state["theta"] = theta

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..errors import InputError, choose
@@ -10,7 +10,7 @@ from ..graph import Graph
 from ..graph.graph import ATTENTION_INPUTS
 
 if TYPE_CHECKING:
-    import numpy as np
+    from ..graph.tables import EdgeTables
 
 
 class SublayerLayout(TypedDict):
@@ -40,10 +40,9 @@ class Layout(TypedDict):
     n_heads: int
     n_kv_heads: int
     n_qkv: int
-    valid: np.ndarray
-    feeds: np.ndarray
-    crosses: np.ndarray
-    """These three are the graph's tables of the same names."""
+    key_layers: tuple[int, ...]
+    gemma4: bool
+    graph: EdgeTables
 
 
 @dataclass(frozen=True)
@@ -80,6 +79,8 @@ class Architecture:
     """The output projection of the layers that have another kind of attention."""
     mlp_returns_more: bool = False
     """Whether an MLP may return a tuple, with its output first."""
+    gemma4: bool = False
+    """Whether its blocks are Gemma 4's, which engine/gemma4.py describes."""
 
     def __post_init__(self) -> None:
         choose("qkv_layout", self.qkv_layout, ("concatenated", "interleaved"))
@@ -120,7 +121,10 @@ class Architecture:
         kv_heads = _key_value_heads(text) if self.attention_inputs == "head" else heads
         parallel = bool(_setting(self.parallel, text))
         coupled = self.attention_post_norm is not None
-        return Graph(text.num_hidden_layers, heads, kv_heads, parallel, coupled, attention_inputs=self.attention_inputs)
+        graph = Graph(
+            text.num_hidden_layers, heads, kv_heads, parallel, coupled, attention_inputs=self.attention_inputs
+        )
+        return replace(graph, key_layers=_key_layers(text)) if self.gemma4 else graph
 
     def layout(self, config: Any) -> Layout:
         graph, multiplier = self.graph(config), float(_setting(self.residual_scale, config.get_text_config()))
@@ -149,9 +153,9 @@ class Architecture:
             n_heads=graph.n_heads,
             n_kv_heads=graph.n_kv_heads,
             n_qkv=graph.n_qkv,
-            valid=graph.valid,
-            feeds=graph.feeds,
-            crosses=graph.crosses,
+            key_layers=graph.key_layers,
+            gemma4=self.gemma4,
+            graph=graph.portable(),
         )
 
 
@@ -161,6 +165,13 @@ def _key_value_heads(config: Any) -> int:
     if getattr(config, "multi_query", False):
         return 1
     return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+
+
+def _key_layers(config: Any) -> tuple[int, ...]:
+    """The last layers take the keys and values of the last other layer of their kind."""
+    kinds, shared = config.layer_types, getattr(config, "num_kv_shared_layers", 0)
+    sources = {kind: layer for layer, kind in enumerate(kinds[: len(kinds) - shared])}
+    return tuple(min(layer, sources.get(kind, layer)) for layer, kind in enumerate(kinds)) if shared else ()
 
 
 def _setting(value: bool | float | str, config: Any) -> bool | float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 RECURRENT = ("mamba", "conv", "recurrent", "lightning", "hybrid")
 """Parts of the names that configs give to layers that have no keys and values."""
@@ -22,7 +23,7 @@ def quantisation(model: Any) -> str | None:
 
 
 def rescales_stream(model: Any) -> bool:
-    """As Gemma 4 does. A factor near 1 could pass for rounding in 16 bits, so this is not left to the self-check."""
+    """As Gemma 4 does, which has an architecture of its own. In 16 bits the self-check could miss a factor near 1."""
     return any(hasattr(part, "layer_scalar") for part in model.modules())
 
 
@@ -39,8 +40,15 @@ def structural_cause(model: Any) -> str | None:
     kinds = [*(getattr(config, "layer_types", None) or ()), *(getattr(config, "layers_block_type", None) or ())]
     if odd := next((kind for kind in kinds if any(word in str(kind) for word in RECURRENT)), None):
         return f"it has layers of the kind {odd!r}, which have no heads with keys and values"
-    if rescales_stream(model):
-        return "each block rescales the residual stream, and may add a third sublayer with embeddings of its own"
+    names = " ".join(block_modules(model))
+    if "encoder_attn" in names or "cross_attn" in names:
+        return "it is the decoder half of a model whose blocks also attend to an encoder"
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return "it is an encoder run as a decoder, whose modules add or normalise the residual stream themselves"
+    if "hyper_connection" in names or "_hc" in names:
+        return "it has several residual streams, which each block mixes"
+    if "mixer" in names or "temporal_block" in names:
+        return "its layers are of several kinds, some of them recurrent, and not each attention and an MLP"
     if not getattr(config, "num_attention_heads", None):
         return "it has no attention heads"
     if not getattr(config, "do_layer_norm_before", True) or getattr(

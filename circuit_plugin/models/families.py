@@ -36,6 +36,14 @@ _FALCON = replace(
     attention_out="self_attention.dense",
     mlp_norm="post_attention_layernorm",
 )
+_OPT = Architecture(
+    blocks="model.decoder.layers",
+    final_norm="model.decoder.final_layer_norm",
+    attention_norm="self_attn_layer_norm",
+    attention_out="self_attn.out_proj",
+    mlp_norm="final_layer_norm",
+    mlp=("fc1", "activation_fn", "fc2"),
+)
 _COHERE = Architecture(mlp_norm=None, parallel=True)
 
 FAMILIES: dict[str, Architecture] = {
@@ -58,20 +66,24 @@ FAMILIES: dict[str, Architecture] = {
         attention_out="attention.dense",
         parallel="use_parallel_residual",
     ),
-    "opt": Architecture(
-        blocks="model.decoder.layers",
-        final_norm="model.decoder.final_layer_norm",
-        attention_norm="self_attn_layer_norm",
-        attention_out="self_attn.out_proj",
-        mlp_norm="final_layer_norm",
-        mlp=("fc1", "activation_fn", "fc2"),
+    "opt": _OPT,
+    "xglm": replace(_OPT, blocks="model.layers", final_norm="model.layer_norm"),
+    "biogpt": replace(_OPT, blocks="biogpt.layers", final_norm="biogpt.layer_norm", unembedding="output_projection"),
+    "persimmon": Architecture(
+        final_norm="model.final_layernorm",
+        qkv=("self_attn.query_key_value",),
+        qkv_layout="interleaved",
+        attention_out="self_attn.dense",
     ),
+    "vaultgemma": Architecture(mlp_norm="pre_feedforward_layernorm"),
+    "apertus": Architecture(attention_norm="attention_layernorm", mlp_norm="feedforward_layernorm"),
     "phi": Architecture(
         final_norm="model.final_layernorm", attention_out="self_attn.dense", mlp_norm=None, parallel=True
     ),
     "phi3": Architecture(qkv=("self_attn.qkv_proj",)),
     "gemma2": _GEMMA2,
     "gemma3_text": _GEMMA2,
+    **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], replace(_GEMMA2, attention_inputs="layer", gemma4=True)),
     "exaone4": _NORMS_AFTER,
     **dict.fromkeys(["olmo2", "olmo3"], replace(_NORMS_AFTER, attention_inputs="projection")),
     "olmoe": Architecture(attention_inputs="projection"),
@@ -116,6 +128,7 @@ def candidates(model: Any) -> list[Architecture]:
     known = own_family(model)
     if not known:
         known = [_placed(each, model) for each in dict.fromkeys([*FAMILIES.values(), *VARIANTS["falcon"]])]
+        known = [each for each in known if not each.gemma4]
         known += [replace(each, attention_inputs="projection") for each in known if len(each.qkv) == 3]
         known += [replace(each, attention_inputs="layer") for each in known if each.attention_norm]
     fitting = [each for each in dict.fromkeys(known) if each.missing(model) is None and _has_fields(each, model.config)]

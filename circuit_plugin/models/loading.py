@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -123,7 +124,9 @@ def placement(device: str | torch.device | None, dtype: str | torch.dtype | None
     """The device map and type to load with: any accelerator as the checkpoint is stored, or CPU float32."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if device is None:
-        device = "cpu" if accelerator is None else "auto"
+        # Under torchrun, each process has a copy of the model on its own device.
+        own = accelerator and "LOCAL_RANK" in os.environ and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
+        device = "cpu" if accelerator is None else f"{accelerator.type}:{os.environ['LOCAL_RANK']}" if own else "auto"
     if device != "auto":
         try:
             torch.empty(0, device=device)

@@ -114,8 +114,10 @@ def _checked(
     layouts = [given] if given else candidates(module)
     expected = [given] if given else own_family(module)
     faults = []
-    if not getattr(module.config.get_text_config(), "num_attention_heads", None) or rescales_stream(module):
+    if not getattr(module.config.get_text_config(), "num_attention_heads", None):
         layouts = []
+    if rescales_stream(module) and not (layouts := [each for each in layouts if each.gemma4]):
+        faults = ["each block rescales the residual stream"]
     if expected and all(missing := [each.missing(module) for each in expected]):
         layouts, faults = [], [f"it has no module {missing[0]!r}"]
     size = min(len(tokenizer), module.config.get_text_config().vocab_size)

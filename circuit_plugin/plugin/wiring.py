@@ -14,12 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.coarse import CoarseLayer, layer_class
+from ..engine.coarse import CoarseLayer
 from ..engine.cpu import FrozenProducts
+from ..engine.gemma4 import Gemma4Layer, own_embeddings, stream_units
 from ..engine.layer import Layer, Sublayer
+from ..engine.layer_kinds import layer_class
 from ..engine.nnsight_internals import current_mediator, run_beside
 from ..engine.norm import Norm
 from ..engine.record import GivenOutputs
+from ..engine.thrift import Thrift
 from ..errors import InputError
 from ..models.causes import active_dropout, has_trainers_autocast
 from .values import Held, Native
@@ -68,12 +71,17 @@ class Wiring:
         self.deltas: list[Tensor] = []
         self.cut_edges: Float[Tensor, "span sender receiver"] | None = None
         self.spans: Tensor | None = None
+        self.units = stream_units(self.blocks, model.layout)
+        """`deltas` are in the engine's units, and all else in the model's own."""
+        self.ablated_input: Tensor | None = None
+        self.own_embeddings: Tensor | None = None
 
     def layer(self, index: int) -> Layer:
         if index not in self.layers:
             layout = self.model.layout
             with torch.no_grad():
-                self.layers[index] = layer_class(layout)(self.blocks[index], index, layout, self.like, self.products)
+                kind = layer_class(layout)
+                self.layers[index] = kind(self.blocks[index], index, layout, self.like, self.products, Thrift())
         return self.layers[index]
 
     def shaped(self, x: Tensor) -> Tensor:
@@ -101,15 +109,21 @@ class Wiring:
         last = _last_module(layer, sublayer)
         if is_head:
             value = _head_outputs(layer, [head])[0].to(layer.dtype)
-        elif sublayer.multiplier == 1 and not (layer.mlp_returns_more or layer.parallel):
+        elif sublayer.multiplier == 1 and not (layer.mlp_returns_more or layer.parallel or layer.own_width):
             # Not in a parallel block, which may go on to add attention's output to this very tensor.
             return Native(last, "output", self.shaped)
         else:
-            value = self.shaped(_first(last.output)) * sublayer.multiplier
+            value = self.mlp_output(layer) * sublayer.multiplier
         if sender not in self.outputs:
             held = self.outputs[sender] = Held(value)
             self._add_later(last, "output", lambda: held.change / sublayer.multiplier, first=is_head)
         return self.outputs[sender]
+
+    def mlp_output(self, layer: Layer) -> Tensor:
+        """Wait for it. It is yet to be multiplied."""
+        first = layer.mlp.norm_after.envoy.output if layer.own_width else None  # type: ignore[union-attr]
+        last = self.shaped(_first(_last_module(layer, layer.mlp).output))
+        return last if first is None else first + last
 
     # Receivers
 
@@ -150,6 +164,8 @@ class Wiring:
             self._rewire_behind(self.final_norm, self.final_norm.envoy, "output", inputs[0], residual)
         elif first == layer.first_receiver:
             self._rewire_qkv(layer, [receiver - first for receiver in changed], inputs, residual)
+        elif isinstance(layer, Gemma4Layer):
+            self._rewire_whole_mlp(layer, inputs[0], residual)
         elif not layer.mlp.norm_before.is_present:
             layer.mlp.entry.input = inputs[0].view_as(layer.mlp.entry.input)
         elif layer.mlp_shares_norm:
@@ -161,6 +177,22 @@ class Wiring:
     def _rewire_behind(self, norm: Norm, envoy: Any, side: str, new: Tensor, residual: Tensor) -> None:
         normed = norm(residual)
         self._add_later(envoy, side, lambda: norm(new) - normed)
+
+    def _rewire_whole_mlp(self, layer: Layer, new: Tensor, old: Tensor) -> None:
+        """Several of its modules read the stream, so the change is added at its end."""
+        if layer.own_width:
+            if self.own_embeddings is None:
+                raise InputError(
+                    f"The MLPs of {self.model.name} also read embeddings of their own. To set what one reads, "
+                    "apply a circuit first, such as Circuit.full(model)."
+                )
+            own = cut = self.own_embeddings.unflatten(-1, (-1, layer.own_width))[:, :, layer.index].to(old)
+            if self.cut_edges is not None and self.ablated_input is not None:
+                share = self.cut_edges[:, 0, layer.first_receiver + layer.n_qkv][self.spans][..., None].to(own)
+                cut = torch.lerp(own, layer.own_part(self.ablated_input).to(own), share)
+            new, old = torch.cat([new, cut], -1), torch.cat([old, own], -1)
+        change = layer.mlp_output(new.flatten(0, 1)) - layer.mlp_output(old.flatten(0, 1))
+        self._add_later(_last_module(layer, layer.mlp), "output", lambda: change)
 
     def _rewire_qkv(self, layer: Layer, numbers: list[int], inputs: Tensor, residual: Tensor) -> None:
         norm = layer.attention.norm_before
@@ -185,6 +217,7 @@ class Wiring:
             return residual.expand(len(receivers), *residual.shape)
         weights = self.cut_edges[:, : len(self.deltas), receivers][self.spans]
         removed = torch.einsum("btsr,sbtd->rbtd", weights, torch.stack(self.deltas))
+        removed = removed * self.units[receivers[0] // (self.graph.n_qkv + 1)]
         return (residual - removed.to(residual.device)).to(residual.dtype)
 
     # Circuits
@@ -194,13 +227,15 @@ class Wiring:
         if self.cut_edges is not None:
             raise InputError("This trace already has a circuit. Apply one circuit in each trace or invoke.")
         baseline.check(self.model, edges.graph)
-        _, given = self.model.nnsight.inputs
-        outputs, self.spans = baseline.placed(given, by_span=bool(edges.graph.spans))
-        graph, cut = edges.graph, edges.kept
+        _, self.given = self.model.nnsight.inputs
+        outputs, self.spans = baseline.placed(self.given, by_span=bool(edges.graph.spans))
+        graph, self.ablated_input = edges.graph, outputs[0]
+        cut = np.zeros((graph.shape[0], *self.graph.shape[1:]), dtype=bool)
+        cut[graph.expand(edges.indices)[0]] = True
         if baseline.is_ragged:  # As in the engine, a node that the input does not reach sends its ablated output.
-            spans, senders, _ = graph.ends(np.arange(len(graph)))
-            cut = cut | ~graph.reached(~cut)[spans, senders]
-        self.cut_edges = torch.from_numpy(graph.expand(cut)).to(outputs[0])
+            cut[~graph.reached(edges.complement().indices)[:, graph.sender_of]] = True
+            cut &= np.arange(cut.shape[1])[:, None] < self.graph.n_read
+        self.cut_edges = torch.from_numpy(cut).to(outputs[0])
         run_beside(self.user, lambda: _FollowingSenders(self, outputs).run(), first=False)
         for receiver in range(len(self.graph.receivers)):
             self._watch(receiver)
@@ -214,25 +249,30 @@ class _FollowingSenders(GivenOutputs):
 
     def run(self) -> None:
         wiring = self.wiring
-        self._note(wiring.blocks[0].input - self.outputs[0])
+        if self.outputs[0].shape[-1] > len(wiring.like):
+            decoder = wiring.model.nnsight.get(wiring.model.layout["blocks"].rpartition(".")[0])
+            ids = wiring.given.get("input_ids")
+            wiring.own_embeddings = own_embeddings(decoder, ids, wiring.blocks[0].input)
+        self._note(wiring.blocks[0].input - self.outputs[0][..., : len(wiring.like)] * wiring.units[0], 0)
         if has_trainers_autocast(wiring.model.module):  # The ablated outputs were recorded without it.
             torch.set_autocast_enabled(wiring.like.device.type, False)
         self.through(map(wiring.layer, range(wiring.graph.n_layers)), None)
 
     @override
     def add_heads(self, layer: Layer, stream: None, heads: Tensor) -> None:
-        ablated = torch.einsum("bthk,hkd->hbtd", heads, layer.writing())
+        ablated = torch.einsum("bthk,hkd->hbtd", layer.summable(heads), layer.writing())
         for delta in _head_outputs(layer, list(range(layer.n_heads))) - ablated:
-            self._note(delta)
+            self._note(delta, layer.index)
 
     @override
     def add_mlp(self, layer: Layer, stream: None, mlp: Tensor) -> None:
-        output = self.wiring.shaped(_first(_last_module(layer, layer.mlp).output))
-        self._note(layer.mlp.multiplied(layer.summable(output)) - mlp)
+        output = layer.mlp.multiplied(layer.summable(self.wiring.mlp_output(layer)))
+        self._note(output - mlp * self.wiring.units[layer.index], layer.index)
 
-    def _note(self, delta: Tensor) -> None:
+    def _note(self, delta: Tensor, layer: int) -> None:
         held = self.wiring.outputs.get(len(self.wiring.deltas))
-        self.wiring.deltas.append(delta if held is None else delta + held.change.to(delta))
+        delta = delta if held is None else delta + held.change.to(delta)
+        self.wiring.deltas.append(delta.to(self.outputs[0].device) / self.wiring.units[layer])
 
 
 def _first(output: Any) -> Tensor:
@@ -241,6 +281,8 @@ def _first(output: Any) -> Tensor:
 
 def _last_module(layer: Layer, sublayer: Sublayer) -> Any:
     """The module whose output, times the multiplier, is added to the residual stream."""
+    if sublayer is layer.mlp and layer.own_width:
+        return layer.block.post_per_layer_input_norm
     if sublayer.norm_after.is_present:
         return sublayer.norm_after.envoy
     return layer.out if sublayer is layer.attention else sublayer.modules[-1]

@@ -1,16 +1,14 @@
 """`export`: a circuit in the form that another tool, or a paper, takes."""
 
 import csv
-import io
-import json
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, choose
 from ..features.circuits.circuit import FeatureCircuit
-from ..files import PathLike, as_path, atomic, inert, write_bytes, write_text
+from ..files import PathLike, as_path, atomic, inert, write_bytes
 from ..graph import Ranking
-from ..graph.eap_ig import to_graph_json, to_graph_tensors
+from ..graph.eap_ig import graph_json, to_graph_tensors
 from ..graph.loading import as_circuit
 from . import PICTURES
 from .study import Study
@@ -45,7 +43,8 @@ def export(
         raise InputError(f"The format {kind} needs a ranking of edges between heads and MLPs. Give one.")
     if kind in ("json", "mib"):
         target = target / "importances.json" if kind == "mib" else target
-        write_text(target, json.dumps(to_graph_json(circuit, ranking), allow_nan=False))
+        with atomic(target) as scratch, scratch.open("w", encoding="utf-8") as file:
+            file.writelines(graph_json(circuit, ranking))
     elif kind == "pt":
         import torch
 
@@ -57,12 +56,21 @@ def export(
         with atomic(target) as scratch:
             nx.write_graphml(circuit.to_networkx(), scratch)
     elif kind == "csv":
-        table, text = (ranking if ranking is not None and edges is None else circuit).to_table(), io.StringIO()
-        rows = ([inert(x) if isinstance(x, str) else x for x in row.values()] for row in table.to_pylist())
-        csv.writer(text).writerows([table.column_names, *rows])
-        write_text(target, text.getvalue())
+        table = (ranking if ranking is not None and edges is None else circuit).to_table()
+        with atomic(target) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerow(table.column_names)
+            for part in table.to_batches(2**16):
+                csv.writer(file).writerows(zip(*map(_inert_column, part.columns), strict=True))
     else:
         from .figures import draw
 
         write_bytes(target, draw(circuit, curves=curves).encoded(kind))
     return target
+
+
+def _inert_column(column: Any) -> list[Any]:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    is_plain = not pa.types.is_string(column.type) or pc.all(pc.match_substring_regex(column, r"^\w[!-~]*$")).as_py()
+    return column.to_pylist() if is_plain else [text and inert(text) for text in column.to_pylist()]

@@ -43,7 +43,7 @@ def lay_out_edges(circuit: Circuit) -> Drawing:
     ends = []
     for edge, (sender, receiver) in enumerate(zip(*graph.ends(circuit.indices)[1:], strict=True)):
         port = graph.receivers[receiver][-2] if graph.receivers[receiver].endswith(">") else ""
-        targets = [graph.senders[node] for node in np.flatnonzero(graph.computes[receiver])] or ["logits"]
+        targets = graph.nodes_behind(receiver)
         ends += [(edge, graph.senders[sender], target, port) for target in targets]
     return _joined(nodes, ends, rows, MARGIN + COLUMN * (columns + 2), ROW * (top + 0.6))
 

@@ -183,15 +183,16 @@ def _attention(experiment: Experiment, listed: Circuit) -> dict[str, Any] | None
     names = [name for name in senders if ".h" in name][:MOST_HEADS]
     if not names or listed.graph.attention_inputs != "head":  # Reading a pattern takes a v for each head.
         return None
-    patterns = attention(experiment, [tuple(map(int, name[1:].split(".h"))) for name in names], QUERIES)  # type: ignore[misc]
+    patterns = attention(experiment, [tuple(map(int, name[1:].split(".h"))) for name in names], QUERIES, KEYS)  # type: ignore[misc]
     # Tokens that share a character are one key, with their attention added up, and one query: the last of them.
-    groups = joined(experiment.model.tokenizer, experiment.examples[0]["clean"][: patterns.shape[-1]])
+    first = experiment.examples[0]
+    groups = joined(experiment.model.tokenizer, first["clean"][: first["positions"][0] + 1][-KEYS:])
     first_query = patterns.shape[-1] - patterns.shape[-2]
     queries = [end - 1 - first_query for _, _, end in groups if end > first_query]
-    patterns = np.add.reduceat(patterns[:, queries], [first for _, first, _ in groups], axis=-1)
+    patterns = np.add.reduceat(patterns[:, queries], [start for _, start, _ in groups], axis=-1)
     return {
-        "tokens": [text for text, _, _ in groups[-KEYS:]],
-        "heads": dict(zip(names, (100 * patterns[..., -KEYS:]).round().astype(int).tolist(), strict=True)),
+        "tokens": [text for text, _, _ in groups],
+        "heads": dict(zip(names, (100 * patterns).round().astype(int).tolist(), strict=True)),
     }
 
 

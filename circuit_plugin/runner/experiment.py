@@ -18,17 +18,16 @@ from .. import __version__
 from ..engine.ablation import MEANS
 from ..engine.batch import unscored
 from ..errors import InputError, NotFiniteError, listing, whole_number
-from ..progress import progress
 from ..tasks.encoding import encode_usable
 from ..tasks.example import Encoded, Example, count_unequal
 from ..tasks.held_out import prompt_marks
 from ..tasks.metrics import METRICS, Metric, find_metric, mistakes
 from ..tasks.task import Pair, Task
+from .call import Call
 from .means import add_up, averaged, refuse_own_values
-from .memory import token_bytes
+from .memory import pattern_bytes, token_bytes
 from .resume import SavedStates
 from .spelling import plain_scores, refuse_unlikely_spelling
-from .worker import as_arrays
 
 if TYPE_CHECKING:
     from ..files import PathLike
@@ -152,8 +151,10 @@ class Experiment:
         if kind is None and self.saved is not None:
             self.saved.clear()
 
-    def setup(self, metric: Metric | None = None, per_token: int | None = None, ablates: bool = True) -> Setup:
-        """All that a `Worker` needs. `per_token` is the work's memory for each token; the default is attribution's."""
+    def setup(
+        self, metric: Metric | None = None, gradients: bool = True, per_token: int | None = None, ablates: bool = True
+    ) -> Setup:
+        """All that a `Worker` needs. `per_token` is the work's memory for each token, if that is unusual."""
         return {
             "name": self.task.name,
             "examples": self.examples,
@@ -163,12 +164,14 @@ class Experiment:
             "means": self.means() if ablates else None,
             "others": [],
             "cache": self.activations,
-            "per_token": per_token or token_bytes(self.graph, self.config),
+            "per_token": per_token or token_bytes(self.graph, self.config, gradients),
+            "per_pattern_cell": pattern_bytes(self.graph, gradients),
             "per_answer": 24 * self.config.get_text_config().vocab_size,
             "memory": self.memory,
             "batch_size": self.batch_size,
             "share": 1.0,
             "stretch": None,
+            "team": None,
         }
 
     def run(
@@ -180,42 +183,28 @@ class Experiment:
         total: int | None = None,
         others: Sequence[Experiment] = (),
         receive: Callable[[Any], None] | None = None,
+        sums: Sequence[str] = (),
+        in_step: bool = False,
         **settings: Any,
     ) -> State:
         """Run work to its end, here or on the model's server, with a progress bar. Gives its final state.
 
         `total` is the progress that it will report, by default one for each pair. `receive` is given what it yields;
         such work cannot be resumed from disk. `settings` are for `setup`.
+
+        Several processes share out the pairs if the work's results are `sums` over pairs, or if it goes `in_step`,
+        adding up with the others as it goes.
         """
         for each in (self, *others):
             each._check_spelling()
         setup = self.setup(**settings)
         setup["others"] = [other.setup() for other in others]
-        saved = None if receive else self.saved
-        deciding = [_deciding(each) for each in (setup, *setup["others"])]
-        path = saved and saved.path(self.identity["weights"], label, arguments, deciding)
-        state = saved.load(path) if saved and path else {}
-        if state.pop("finished", False):
-            return state
-        done = int(state.pop("done", 0))
-        with progress(label, len(self.examples) if total is None else total, done) as show:
-
-            def advance(amount: int) -> None:
-                nonlocal done
-                done += amount
-                show(amount)
-
-            try:
-                for pieces in self.host.run(setup, (work, arguments), state, advance):
-                    for piece in pieces if receive else ():
-                        receive(piece)  # type: ignore[misc]
-                    if saved and path:
-                        saved.save(path, {**state, "done": done}, now=self.model.remote)
-            except NotFiniteError as error:
-                raise _in_words(error, [self, *others]) from None
-        if saved and path:
-            saved.save(path, {**state, "finished": True}, now=True)
-        return as_arrays(state)
+        call = Call(label, setup, work, arguments, self.identity["weights"], self.model.remote)
+        try:
+            total = len(self.examples) if total is None else total
+            return call.carry_out(self.host, total, None if receive else self.saved, receive, sums, in_step)
+        except NotFiniteError as error:
+            raise _in_words(error, [self, *others]) from None
 
     def _check_spelling(self) -> None:
         refuse_unlikely_spelling(self.task.name, self.encoded.doubts, self.model.tokenizer, self._plain_scores)
@@ -245,8 +234,7 @@ class Experiment:
             asking = copy.copy(self)
             asking.encoded, asking.examples = Encoded(examples), examples
             asking.ablation, asking.activations, asking.saved = "corrupted", None, None
-            per_token = token_bytes(self.graph, self.config, gradients=False)
-            state = asking.run("Checking the answers", plain_scores, {}, metric=metric, per_token=per_token)
+            state = asking.run("Checking the answers", plain_scores, {}, metric=metric, gradients=False)
             _PLAIN_SCORES[key] = state["scores"]
         return _PLAIN_SCORES[key]
 
@@ -255,9 +243,9 @@ class Experiment:
         if self.ablation in MEANS and self._means is None:
             prompts, by_position = [example["clean"] for example in self.examples], self.ablation == "position-mean"
             refuse_own_values(prompts, by_position, self.ablation)
-            state = self.run("Averaging activations", add_up, {}, ablates=False)
-            sums = [state[str(index)] for index in range(1 + 2 * self.graph.n_layers)]
-            self._means = averaged(sums, list(map(len, prompts)), by_position)
+            names = [str(index) for index in range(1 + 2 * self.graph.n_layers)]
+            state = self.run("Averaging activations", add_up, {}, sums=names, ablates=False)
+            self._means = averaged([state[name] for name in names], list(map(len, prompts)), by_position)
         return self._means
 
     def check_edges(self, graph: Graph) -> None:
@@ -301,11 +289,6 @@ class Experiment:
         for example in self.examples:
             digest.update(json.dumps([value for key, value in example.items() if key != "row"]).encode())
         return digest.hexdigest()
-
-
-def _deciding(setup: Setup) -> list[object]:
-    """The parts of a setup that decide a result."""
-    return [setup["examples"], setup["metric"], setup["graph"], setup["ablation"], setup["means"]]
 
 
 def _in_words(error: NotFiniteError, experiments: list[Experiment]) -> NotFiniteError:

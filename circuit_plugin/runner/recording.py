@@ -18,7 +18,7 @@ from ..graph.storage import header
 from ..tasks.example import distinct_prompts
 from .cache import INDEX, Activations, Shard, checksum_seed, prompt_key, write_shard
 from .experiment import Experiment
-from .memory import recorded_width, token_bytes
+from .memory import recorded_width
 
 if TYPE_CHECKING:
     from ..tasks.task import Task
@@ -56,8 +56,7 @@ def record_activations(model: RunnableModel, task: Task, folder: PathLike, **set
         shards[name] = write_shard(folder / name, names, cells, seed)
 
     with experiment:
-        per_token = token_bytes(model.graph, experiment.config, gradients=False)
-        experiment.run("Recording activations", _record, {}, receive=write, per_token=per_token, ablates=False)
+        experiment.run("Recording activations", _record, {}, receive=write, gradients=False, ablates=False)
     try:
         replaced = set(Activations(folder).shards) - set(shards)
     except UnfitCacheError:

@@ -35,9 +35,7 @@ class SavedStates:
         self.used: set[Path] = set()
 
     def path(self, *deciding: object) -> Path:
-        digest = xxhash.xxh3_128()
-        _feed(digest, (VERSIONS, *deciding))
-        self.used.add(path := self.folder / f"{digest.hexdigest()}.v{FORMAT_VERSION}.npz")
+        self.used.add(path := self.folder / f"{digest_of(*deciding)}.v{FORMAT_VERSION}.npz")
         return path
 
     def load(self, path: Path) -> State:
@@ -57,6 +55,12 @@ class SavedStates:
     def clear(self) -> None:
         for path in self.used:
             path.unlink(missing_ok=True)
+
+
+def digest_of(*deciding: object) -> str:
+    digest = xxhash.xxh3_128()
+    _feed(digest, (VERSIONS, *deciding))
+    return digest.hexdigest()
 
 
 def _feed(digest: Any, value: Any) -> None:

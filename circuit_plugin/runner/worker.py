@@ -9,20 +9,20 @@ Work that keeps no progress must not yield at all, or a server would start it ag
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..engine.ablation import MEANS, by_rows, record_first_tokens, zeros
 from ..engine.batch import Batch
-from ..engine.cpu import default_budget
+from ..engine.cpu import memory_available, useful_budget
 from ..engine.record import rebuild, record
 from ..errors import InputError, NotFiniteError
-from .batching import Batcher
+from .batching import Batcher, Sizes
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterator, Sequence
     from typing import TypeVar
 
     from ..engine.network import Network
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ..tasks.example import Example
     from ..tasks.metrics import Metric
     from .cache import Activations
+    from .team import Team
 
     T = TypeVar("T")
     type State = dict[str, Any]
@@ -42,7 +43,7 @@ NO_GRADIENTS = (
 )
 
 
-class Setup(TypedDict):
+class Setup(Sizes):
     """All that a worker knows of an experiment. It travels to servers."""
 
     name: str
@@ -54,15 +55,13 @@ class Setup(TypedDict):
     others: list[Setup]
     """Further tasks, for work that runs several."""
     cache: Activations | None
-    per_token: int
-    per_answer: int
-    """The bytes that the work needs for each token, and for each scored position."""
     memory: float | None
-    batch_size: int | None
     share: float
     """Of the memory budget. It is halved when a server runs out."""
     stretch: int | None
     """At most how many edges a search may test between yields. None where it need not stop."""
+    team: Team | None
+    """The processes that share out the pairs."""
 
 
 class Worker:
@@ -71,7 +70,7 @@ class Worker:
     def __init__(self, net: Network, setup: Setup, advance: Callable[[int], None]) -> None:
         self.net, self.advance, self.setup = net, advance, setup
         self.examples, self.metric, self.graph = setup["examples"], setup["metric"], setup["graph"]
-        self.stretch, self.cache = setup["stretch"], setup["cache"]
+        self.stretch, self.cache, self.team = setup["stretch"], setup["cache"], setup["team"]
         self.real = setup["ablation"] == "corrupted"
         """Whether the ablated run is a run of the model."""
         self.means = zeros(net, 1) if setup["ablation"] == "zero" else setup["means"] or []
@@ -87,27 +86,34 @@ class Worker:
     def batch(self, examples: list[Example]) -> Batch:
         return Batch(examples, self.net.device, self.spared, ordered=self.graph.positions == "token")
 
+    def memory_limit(self) -> float:
+        """The bytes that the work may take on a device, beside the weights."""
+        memory = self.setup["memory"]
+        limit = min(map(memory_available, self.net.devices)) / 2 if memory is None else memory * 1e9
+        return limit * self.setup["share"]
+
     def batcher(self) -> Batcher:
-        per_token, per_answer, memory = self.setup["per_token"], self.setup["per_answer"], self.setup["memory"]
-        budget = default_budget(self.net.device, per_token) if memory is None else memory * 1e9
+        budget = limit = self.memory_limit()
+        if self.setup["memory"] is None:
+            share = self.setup["share"]
+            budget = useful_budget(self.net.device, limit / share, self.setup["per_token"]) * share
+        return Batcher(self.net, self.setup, budget, limit)
 
-        def cost(example: Example) -> int:
-            tokens = max(len(example["clean"]), len(example["corrupted"] or ()))
-            return tokens * per_token + len(example["positions"]) * per_answer
-
-        return Batcher(budget * self.setup["share"], cost, self.setup["batch_size"])
+    def own(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's share."""
+        return items if self.team is None else items[self.team.rank :: self.team.size]
 
     def map(self, state: State, work: Callable[[list[Example]], T]) -> Iterator[tuple[list[int], T]]:
-        """Do `work` on the pairs that `state` has not counted yet. Yields each batch's indices and result."""
-        done = int(state.get("pairs", 0))
-        for indices, result in self.batcher().map(self.examples, work, self.net.buffers.clear, done):
-            state["pairs"] = done = done + len(indices)
-            yield indices, result
+        """Do `work` on its own pairs that `state` has not counted yet. Yields each batch's indices and result."""
+        done, numbers = int(state.get("pairs", 0)), self.own(range(len(self.examples)))
+        for places, result in self.batcher().map([self.examples[number] for number in numbers], work, done):
+            state["pairs"] = done = done + len(places)
+            yield [numbers[place] for place in places], result
 
     def batches(self, state: State, work: Callable[[Batch], T]) -> Iterator[tuple[list[int], T]]:
         """As `map`, for work on a `Batch` whose progress is counted in pairs."""
         for indices, result in self.map(state, lambda examples: work(self.batch(examples))):
-            self.advance(len(indices))
+            self.advance(len(indices) * (self.team.size if self.team else 1))
             yield indices, result
 
     def stored(self, batch: Batch) -> list[Tensor] | None:

@@ -52,6 +52,13 @@ class Encoder:
         self.text_of = cache(lambda token: show(tokenizer, [token])[0])
         self.answer_tokens = cache(self._answer_tokens)
         self.compared = cache(self._compared)
+        self.read_ahead: dict[str, list[int]] = {}
+
+    def tokenise_ahead(self, pairs: Sequence[Pair]) -> None:
+        """Tokenise the plain prompts of the pairs that come next. Together, that is several times as fast."""
+        prompts = {prompt for pair in pairs for prompt in (pair.clean, pair.corrupted) if prompt}
+        texts = [x for x in prompts if isinstance(x, str) and not self.task.chat and len(x) <= 100 * self.limit]
+        self.read_ahead = dict(zip(texts, encode_text(self.tokenizer, texts), strict=True)) if texts else {}
 
     def check_ids(self) -> None:
         """Ids from another tokenizer are wrong in every row, so such a file is refused whole."""
@@ -169,7 +176,7 @@ class Encoder:
         """`text` is that of `prompt`. A conversation has a BOS only if its template writes one."""
         if len(text) > 100 * self.limit:
             raise UnusableError(f"it has {len(text):,} characters, and the limit is {self.limit:,} tokens")
-        ids = encode_text(self.tokenizer, text)
+        ids = self.read_ahead.get(text) or encode_text(self.tokenizer, text)
         if self.bos is None or ids[:1] == [self.bos] or self._is_chat(prompt):
             return ids
         already_templated = ids and ids[0] in self.special and ids[0] == self.template.first_token

@@ -13,6 +13,7 @@ from .example import Encoded, count_unequal
 from .metrics import Metric, find_metric
 from .task import Task
 
+PAIRS_AT_ONCE = 500
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff]")
 
 
@@ -31,7 +32,9 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
     if task.chat_options and not task.chat and all(isinstance(pair.clean, str) for pair in task):
         raise InputError(f"chat_options has no effect on the plain prompts of {task.name}. Add chat=True (--chat).")
     result = Encoded(spans=_span_names(task) if positions == "span" else (), notes=list(task.notes))
-    for pair in task:
+    for number, pair in enumerate(task):
+        if number % PAIRS_AT_ONCE == 0:
+            encoder.tokenise_ahead(task.pairs[number : number + PAIRS_AT_ONCE])
         try:
             result.examples.append(encoder.example(pair, result.spans))
             result.pairs.append(pair)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..errors import InputError, choose
 from ..graph.provenance import TaskRecord
 from .task import Pair, Task
 
+PAIRS_AT_ONCE = 500
 _PLACEHOLDER = re.compile(r"\{(\w+)(\.other)?\}")
 
 type Word = tuple[str, ...]
@@ -128,10 +129,10 @@ class _Generator:
 
     def pairs(self, size: int, seed: int, words: dict[str, list[Word]], tokenizer: Any) -> tuple[Pair, ...]:
         rng, found, misses = random.Random(seed), dict[tuple[object, object], Pair](), 0
+        drawn = self._drawn(rng, words, tokenizer, min(size, PAIRS_AT_ONCE))
         while len(found) < size:
-            pair, places = self._draw(rng, words)
-            new = (pair.clean, pair.corrupted) not in found and pair.clean != pair.corrupted
-            if new and (tokenizer is None or all(_one_token_each(tokenizer, *place) for place in places)):
+            pair, suits = next(drawn)
+            if suits and (pair.clean, pair.corrupted) not in found and pair.clean != pair.corrupted:
                 found[pair.clean, pair.corrupted], misses = replace(pair, row=len(found) + 1), 0
             elif (misses := misses + 1) > 1000:
                 raise InputError(
@@ -139,6 +140,19 @@ class _Generator:
                     "Ask for a smaller size, or add words or templates."
                 )
         return tuple(found.values())
+
+    def _drawn(
+        self, rng: random.Random, words: dict[str, list[Word]], tokenizer: Any, at_once: int
+    ) -> Iterator[tuple[Pair, bool]]:
+        """Pairs without end, and whether each suits the tokenizer."""
+        while True:
+            pairs, places = zip(*(self._draw(rng, words) for _ in range(at_once)), strict=True)
+            suit = (
+                [_one_token_each(tokenizer, side) for side in zip(*places, strict=True)]
+                if tokenizer is not None
+                else []
+            )
+            yield from ((pair, all(side[number] for side in suit)) for number, pair in enumerate(pairs))
 
     def _draw(self, rng: random.Random, words: dict[str, list[Word]]) -> tuple[Pair, list[Any]]:
         """A pair, and each prompt with the stretches of it that must be single tokens."""
@@ -211,8 +225,13 @@ def _fill(template: str, slots: dict[str, Word]) -> tuple[str, list[tuple[str, i
     return text + template[done:], spans
 
 
-def _one_token_each(tokenizer: Any, text: str, spans: list[tuple[str, int, int]]) -> bool:
-    """Whether each stretch is one whole token where it stands: a word may merge with its neighbour."""
-    offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-    tokens = {(end, text[start:end].strip()) for start, end in offsets}
-    return all((end, text[start:end].strip()) in tokens for _, start, end in spans)
+def _one_token_each(tokenizer: Any, prompts: Sequence[tuple[str, list[tuple[str, int, int]]]]) -> list[bool]:
+    """For each prompt, whether each stretch is one whole token where it stands: a word may merge with its neighbour."""
+    found = tokenizer([text for text, _ in prompts], add_special_tokens=False, return_offsets_mapping=True)
+    return [
+        all(
+            any(last == end and text[first:last].strip() == text[start:end].strip() for first, last in offsets)
+            for _, start, end in spans
+        )
+        for (text, spans), offsets in zip(prompts, found["offset_mapping"], strict=True)
+    ]

@@ -13,8 +13,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def encode_text(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+def encode_text(tokenizer: Any, text: str | list[str]) -> list[Any]:
+    return tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
 def continuation(tokenizer: Any, prompt: str, answer: str) -> list[int]:

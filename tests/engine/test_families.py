@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import circuit_plugin as cp
 from circuit_plugin.engine.batch import Batch
 from circuit_plugin.engine.patch import patch
-from circuit_plugin.engine.plan import Plan
+from circuit_plugin.engine.plan import SoftEdges, whole_mask
 from circuit_plugin.engine.record import record
 from circuit_plugin.runner.experiment import Experiment
 
@@ -26,9 +26,7 @@ def test_full_and_empty_circuits_give_the_plain_logits(family):
     with Experiment(model, task) as experiment, torch.no_grad():
         net = experiment.host.net
         batch = Batch(experiment.examples, net.device)
-        ones = torch.tensor(model.graph.valid)[None].float()
-        plan = Plan(net, model.graph.valid, real=False)
-        found = [net.logits(patch(net, batch, record(net, batch), plan, mask)) for mask in (ones, 0 * ones)]
+        found = [net.logits(patch(net, batch, record(net, batch), whole_mask(net, weight))) for weight in (1.0, 0.0)]
     for logits, side in zip(found, ("clean", "corrupted"), strict=True):
         expected = torch.stack([slow.plain_logits(model, getattr(pair, side)) for pair in task])
         assert_allclose(logits, expected, atol=2e-5)
@@ -108,20 +106,21 @@ def test_a_large_batch_of_a_sparse_circuit_equals_small_ones():
     assert_allclose(large.pair_metric, small.pair_metric, atol=2e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "neox-parallel", "gemma2"])
+@pytest.mark.parametrize("family", ["gpt2", "neox-parallel", "gemma2", "gemma4-small"])
 def test_soft_masks_have_the_gradients_of_the_slow_patcher(family):
     model, task = tiny.model(family, torch.float64), tiny.task(2)
     graph, rng = model.graph, np.random.default_rng(0)
     weights, direction = rng.random(len(graph)), rng.uniform(-0.5, 0.5, len(graph))
-    mask = torch.tensor(graph.expand(weights), requires_grad=True)
+    mask = torch.tensor(weights, requires_grad=True)
     with Experiment(model, task) as experiment, torch.enable_grad():
         net = experiment.host.net
         batch = Batch(experiment.examples, net.device)
-        logits = net.logits(patch(net, batch, record(net, batch), Plan(net, graph.valid, True), mask))
+        edges = SoftEdges(net, *graph.expand(np.arange(len(graph))), 1, real=True)
+        logits = net.logits(patch(net, batch, record(net, batch), edges.mask(mask, None)))
         batch.score(experiment.metric, logits, logits).mean().backward()
 
     def at(step):
         named = dict(zip(cp.Circuit.full(model).edges, weights + step * direction, strict=True))
         return slow.measure(model, task, lambda _, u, v: named[f"{u}->{v}"])[0].mean()
 
-    assert graph.collect(mask.grad.numpy()) @ direction == pytest.approx((at(2e-3) - at(-2e-3)) / 4e-3, abs=5e-4)
+    assert mask.grad.numpy() @ direction == pytest.approx((at(2e-3) - at(-2e-3)) / 4e-3, abs=5e-4)

@@ -41,7 +41,7 @@ def test_prompts_that_start_with_different_words(ablation, cached, monkeypatch, 
 def test_the_first_token_has_no_effect_and_no_nodes():
     model, task = tiny.model(), tiny.task(6, mixed=False, ablation="mean")
     ranking = cp.discover(model, task, "eap", positions="token")
-    by_position = torch.tensor(ranking.graph.table(ranking.scores)).abs().sum((1, 2))
+    by_position = torch.tensor(ranking.scores).view(len(ranking.graph.spans), -1).abs().sum(1)
     assert by_position[0] == 0 < by_position[1:].min()
     baseline = model.baseline(task)
     with model.trace(baseline.clean):

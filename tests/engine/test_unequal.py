@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import circuit_plugin as cp
 from circuit_plugin.engine.batch import Batch
 from circuit_plugin.engine.patch import patch
-from circuit_plugin.engine.plan import Plan
+from circuit_plugin.engine.plan import circuit_mask
 from circuit_plugin.engine.record import record
 from circuit_plugin.methods.catalogue import METHODS
 from circuit_plugin.runner.experiment import Experiment
@@ -37,8 +37,8 @@ def test_full_and_empty_circuits_give_the_two_plain_runs(family, seed):
     with Experiment(model, task) as experiment, torch.no_grad():
         net = experiment.host.net
         batch = Batch(experiment.examples, net.device)
-        ones, plan = torch.tensor(model.graph.valid)[None].float(), Plan(net, model.graph.valid, real=True)
-        found = [net.logits(patch(net, batch, record(net, batch), plan, mask)) for mask in (ones, 0 * ones)]
+        masks = [circuit_mask(net, model.graph.ends(np.arange(size)), 1, real=True) for size in (len(model.graph), 0)]
+        found = [net.logits(patch(net, batch, record(net, batch), mask)) for mask in masks]
     for logits, side in zip(found, ("clean", "corrupted"), strict=True):
         expected = [slow.plain_logits(model, getattr(task[pair], side)) for pair in batch.pair[: len(task)].tolist()]
         assert_allclose(logits, torch.stack(expected), atol=3e-5)

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import networkx as nx
 import numpy as np
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 
 import circuit_plugin as cp
 from circuit_plugin import Circuit, Graph, InputError, Ranking
+from circuit_plugin.graph.ranking import falling_order
 
 import tiny
 
@@ -131,11 +133,10 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path, ranking = tmp_path / "ranking.parquet", ranked(Graph(1, 2, 2), {"m0->logits": 1})
     ranking.save(path)
 
-    def write_half(table, where, **options):
-        Path(where).write_bytes(b"PAR1")
+    def write_half(*_):
         raise OSError("disk full")
 
-    monkeypatch.setattr("pyarrow.parquet.write_table", write_half)
+    monkeypatch.setattr("pyarrow.parquet.ParquetWriter.write_table", write_half)
     with pytest.raises(OSError, match="disk full"):
         ranking.save(path)
     assert Ranking.load(path)["m0->logits"] == 1 and list(tmp_path.iterdir()) == [path]
@@ -174,3 +175,20 @@ def test_an_empty_top_says_why(best, why):
         circuit = ranking.top(2)
     assert caught[0].filename == __file__ and not circuit and why in circuit.provenance["why_empty"]
     assert "why_empty" not in ranking.top(len(graph)).provenance | ranking.top(0).provenance
+
+
+@pytest.mark.parametrize("granularity", ["qkv", "head", "layer"])
+def test_columns_of_names_agree_with_names_one_by_one(granularity):
+    graph = Graph(3, 4, 2, granularity=granularity, positions="span", spans=("start", "a->b", "last"))
+    edges = np.random.default_rng(0).permutation(len(graph))
+    assert graph.name_column(edges).to_pylist() == graph.names(edges)
+    assert graph.column_indices(graph.name_column(edges)).tolist() == edges.tolist()
+    for wrong in ["m2->m0@last", "m0->m1", "m0", "m9->logits@last"]:
+        with pytest.raises(InputError, match=wrong):
+            graph.column_indices(pa.array(["m0->m1@start", wrong]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_quick_sort_of_scores_is_the_plain_one(seed):
+    sizes = np.abs(np.random.default_rng(seed).normal(size=500).round(1) * 10.0 ** (15 * seed - 20)).astype(np.float32)
+    assert falling_order(sizes).tolist() == np.argsort(-sizes, kind="stable").tolist()

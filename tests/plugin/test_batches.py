@@ -1,5 +1,7 @@
 """Precision, memory budgets and the activation cache."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -8,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import circuit_plugin as cp
 from circuit_plugin import InputError
+from circuit_plugin.engine.thrift import Thrift
 from circuit_plugin.runner.batching import Batcher
 
 import slow
@@ -43,8 +46,9 @@ def test_bfloat16_adds_up_in_float32():
 @pytest.mark.parametrize("seed", range(10))
 def test_batches_keep_to_the_budget_and_cover_each_pair_once(seed):
     rng = np.random.default_rng(seed)
-    examples = [{"clean": [0] * length} for length in rng.integers(1, 60, 50)]
-    batches = list(Batcher(100, lambda example: len(example["clean"]), None).map(examples, list, None))
+    examples = [{"clean": [0] * length, "corrupted": None, "positions": []} for length in rng.integers(1, 60, 50)]
+    net = SimpleNamespace(fuses_attention=True, thrift=Thrift())
+    batches = list(Batcher(net, {"batch_size": None, "per_token": 1, "per_answer": 0}, 100, 100).map(examples, list))
     assert sorted(index for indices, _ in batches for index in indices) == list(range(50))
     assert all(sum(len(example["clean"]) for example in batch) <= 100 for _, batch in batches)
 

@@ -157,13 +157,20 @@ def with_wrapped_blocks():
     return module
 
 
+def with_rescaled_stream():
+    module = tiny.module("gemma3")
+    module.model.layers[0].register_buffer("layer_scalar", torch.ones(1))
+    return module
+
+
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
         (in_eight_bits, r"it is quantised \(in model.layers.0.self_attn.q_proj\)"),
         (with_wrapped_blocks, "model.layers.1 is wrapped by torch.compile"),
         (lambda: tiny.module("opt", do_layer_norm_before=False), "normalises the residual stream itself"),
-        (lambda: tiny.build("gemma4_unified_text", SMALL | {"head_dim": 8}), "rescales the residual stream"),
+        (with_rescaled_stream, "rescales the residual stream"),
+        (lambda: tiny.build("bert", SMALL | {"is_decoder": True}), "an encoder"),
         (lambda: tiny.build("mamba", {"hidden_size": 16, "num_hidden_layers": 1}), "no (attention )?heads"),
         (lambda: tiny.build("lfm2", SMALL | {"num_key_value_heads": 2, "full_attn_idxs": [1]}), "kind 'conv'"),
     ],

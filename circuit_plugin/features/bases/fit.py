@@ -58,6 +58,8 @@ def rescales(model: Any) -> bool:
 
 
 def refuse_absent(model: Any, site: str) -> None:
+    if model.layout["gemma4"]:
+        raise InputError(f"{model.name} rescales its residual stream, so it has circuits of edges but not of features.")
     if site.startswith(("ao", "mo")) and not rescales(model):
         raise InputError(f"Nothing follows the sublayers of {model.name}, so its {site} is {site.replace('o', '')}.")
     if layer_and_kind(site)[0] >= model.graph.n_layers or (site.startswith("mid") and model.graph.parallel):

@@ -19,7 +19,6 @@ from ...errors import InputError, choose, listing, need_extra, whole_number
 from ...files import PathLike, is_local, make_folder, refuse_without_room, write_bytes
 from ...progress import progress
 from ...runner.experiment import Experiment
-from ...runner.memory import token_bytes
 from ..texts import load_texts, sample_passages, start_token
 from .fit import refuse_absent, site_width
 from .names import hook_of_site
@@ -143,9 +142,8 @@ def _cache(model: Model, prompts: list[list[int]], sites: list[str], folder: Pat
         filled += len(arrays[0])
 
     with Experiment.of_prompts(model, prompts) as experiment:
-        per_token = token_bytes(model.graph, experiment.config, gradients=False)
         arguments = {"sites": sites, "bos": bos}
-        experiment.run("Recording activations", _record, arguments, receive=write, per_token=per_token, ablates=False)
+        experiment.run("Recording activations", _record, arguments, receive=write, gradients=False, ablates=False)
     return dict(stored)
 
 
