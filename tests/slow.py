@@ -59,10 +59,9 @@ def run(model, ids, weight=None, ablated=None, idle=(), gradients=False):
         """All that follows attention reads the stream. So attention's output is changed, and then changed back."""
 
         def own_embedding(_, args):
-            own = args[1]
-            if weight is not None and own is not None:
+            outputs[f"own {index}"] = (own := args[1])[0]
+            if weight is not None:
                 own = own - (1 - weight("input", f"m{index}")) * (own - ablated[f"own {index}"])
-            outputs[f"own {index}"] = torch.zeros(len(ids), 0) if own is None else args[1][0]
             return args[0], own
 
         def attended(_, added):
@@ -75,7 +74,8 @@ def run(model, ids, weight=None, ablated=None, idle=(), gradients=False):
             outputs[f"m{index}"] = added[0] / units[index]
             return (seen["true"] + added) * block.layer_scalar
 
-        hooks.append(block.register_forward_pre_hook(own_embedding))
+        if hasattr(block, "per_layer_input_gate"):
+            hooks.append(block.register_forward_pre_hook(own_embedding))
         after(block.post_attention_layernorm, attended)
         after(block, ended)
 
@@ -159,7 +159,7 @@ def ids(model, text):
 
 def plain_logits(model, text):
     with torch.no_grad():
-        return model.module(torch.tensor([ids(model, text)])).logits[0, -1]
+        return model.module(torch.tensor([ids(model, text)]), use_cache=False).logits[0, -1]
 
 
 def logit_diff(model, pair, logits):

@@ -8,6 +8,7 @@ from typer import Option
 import circuit_plugin as cp
 
 from . import options as o
+from .run_folder import is_follower
 from .saved_task import load_as_saved, pairs_to_test
 from .summary import print_json, print_result
 
@@ -36,6 +37,8 @@ def evaluate(
     chosen = as_circuit(saved if saved.graph.finest == loaded.graph else cp.load_edges(circuit, loaded), edges)
     _, pairs = pairs_to_test(whole, loaded, [chosen], all_pairs)
     result = cp.evaluate(loaded, pairs, chosen, memory=memory, unrelated=others).to_dict()
+    if is_follower():
+        return
     if as_json:
         print_json(result)
     else:

@@ -43,11 +43,11 @@ def structural_cause(model: Any) -> str | None:
     names = " ".join(block_modules(model))
     if "encoder_attn" in names or "cross_attn" in names:
         return "it is the decoder half of a model whose blocks also attend to an encoder"
-    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or "intermediate output" in names:
         return "it is an encoder run as a decoder, whose modules add or normalise the residual stream themselves"
-    if "hyper_connection" in names or "_hc" in names:
+    if any(word in names for word in ("hyper_connection", "_hc", "altup")):
         return "it has several residual streams, which each block mixes"
-    if "mixer" in names or "temporal_block" in names:
+    if any(word in names for word in ("mixer", "temporal_block", "mamba")):
         return "its layers are of several kinds, some of them recurrent, and not each attention and an MLP"
     if not getattr(config, "num_attention_heads", None):
         return "it has no attention heads"

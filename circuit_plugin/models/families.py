@@ -75,6 +75,15 @@ FAMILIES: dict[str, Architecture] = {
         qkv_layout="interleaved",
         attention_out="self_attn.dense",
     ),
+    "mpt": Architecture(
+        blocks="transformer.blocks",
+        final_norm="transformer.norm_f",
+        attention_norm="norm_1",
+        qkv=("attn.Wqkv",),
+        attention_out="attn.out_proj",
+        mlp_norm="norm_2",
+        mlp=("ffn.up_proj", "ffn.act", "ffn.down_proj"),
+    ),
     "vaultgemma": Architecture(mlp_norm="pre_feedforward_layernorm"),
     "apertus": Architecture(attention_norm="attention_layernorm", mlp_norm="feedforward_layernorm"),
     "phi": Architecture(
