@@ -15,6 +15,7 @@ BENCHMARKS = {
     **dict.fromkeys(["feature-circuits", "feature-speed", "behaviours"], "features"),
     "shift": "shift",
     "report": "reports",
+    **dict.fromkeys(["patch-map", "explain", "induction"], "explaining"),
     "gpu": "gpu",
     "scale": "scale",
 }

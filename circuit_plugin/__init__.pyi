@@ -13,6 +13,14 @@ from .evaluation.result import Result as Result
 from .evaluation.roc import Roc as Roc
 from .evaluation.roc import roc as roc
 from .evaluation.smallest import smallest_circuit as smallest_circuit
+from .explaining.effect_map import EffectMap as EffectMap
+from .explaining.explain import explain as explain
+from .explaining.explanation import Explanation as Explanation
+from .explaining.lens import Lens as Lens
+from .explaining.lens import logit_lens as logit_lens
+from .explaining.maps import backups as backups
+from .explaining.maps import patch_map as patch_map
+from .explaining.maps import path_patch as path_patch
 from .features.bases.training import train_saes as train_saes
 from .features.behaviours import find_behaviours as find_behaviours
 from .features.circuits.circuit import FeatureCircuit as FeatureCircuit

@@ -12,8 +12,8 @@ VERSIONS = {
     "evaluation": 2,
     "resampled": 1,
     "drift": 1,
-    "study": 2,
-    "report": 3,
+    "study": 3,
+    "report": 4,
     # What a gap and a faithfulness mean under each ablation. A checkpoint that is gone cannot be measured again, so
     # raising one of these also ends the service of every such baseline that was measured under that ablation.
     "corrupted ablation": 1,

@@ -24,6 +24,9 @@ def results(rank):
     found["learned"] = cp.discover(model, task, effort=0.02).scores
     found["edge-pruning"] = cp.discover(model, task, "edge-pruning", edges=len(model.graph), steps=3).scores
     found["own task"] = cp.discover(model, tiny.task(4, seed=rank), "eap").scores
+    steered = tiny.module("llama", torch.float64)
+    steered.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * (2 + rank))
+    found["own hook"] = cp.discover(cp.load(steered, tokenizer=model.tokenizer), task, "eap").scores
     found["together again"] = cp.evaluate(model, task, circuit).pair_metric
     worker.Worker.batch = batch
     return found

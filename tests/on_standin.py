@@ -71,6 +71,12 @@ def main():
             found, counts = measured(work)
             figures[f"{name}: {job}"] = counts | {"error": error(found, expected[job]), "budget": memory * 1e9}
 
+    linear_attention = cp.load(
+        tiny.module("qwen3.5", **SIZES | {"num_hidden_layers": 2}).to("sim:0"), tokenizer=word_tokenizer()
+    )
+    counts = measured(lambda: cp.discover(linear_attention, random_task(16, 8), "eap", memory=5e-3))[1]
+    figures["linear attention"] = counts | {"budget": 5e6}
+
     def learned(steps, model=spread, **options):
         return cp.discover(model, random_task(32, 8), effort=(steps - 0.5) / 340, **options)
 

@@ -39,6 +39,7 @@ def test_private_names_of_other_packages_stand_in_their_own_files():
     nodes = [node for tree in trees.values() for node in ast.walk(tree)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    ours -= {"_attn_implementation"}
     found = {}
     for path, tree in trees.items():
         for node in ast.walk(tree):

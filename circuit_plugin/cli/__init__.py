@@ -20,6 +20,7 @@ from .check import check
 from .discover import discover
 from .evaluate import evaluate
 from .exchange import compare, export, report
+from .explain import explain
 
 
 @contextmanager
@@ -46,7 +47,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (check, discover, evaluate, compare, report, export):
+for command in (check, discover, evaluate, explain, compare, report, export):
     app.command()(command)
 app.add_typer(features.app, name="features")
 

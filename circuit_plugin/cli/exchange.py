@@ -10,6 +10,7 @@ from typer import Argument, Option
 import circuit_plugin as cp
 
 from ..errors import InputError, counted, listing
+from ..report import PICTURES
 from . import options as o
 from .run_folder import alone_in, experiment_settings
 from .saved_task import load_as_saved, pairs_to_test
@@ -141,7 +142,7 @@ def _refuse_other_run(folder: Path, result: dict[str, Any]) -> None:
 
 
 def export(
-    file: Saved,
+    file: Annotated[Path, Argument(help="A run's folder, or any saved ranking, circuit, study or explanation.")],
     out: Annotated[
         Path, Option(help="Its ending gives the format: .json or .pt (EAP-IG's), .graphml, .csv, .svg, .png or .pdf.")
     ],
@@ -150,10 +151,20 @@ def export(
     ] = None,
     edges: o.Edges = None,
     curves: Annotated[bool, Option("--curves", help="Draw a study's measurements against size instead.")] = False,
+    summary: Annotated[
+        bool, Option("--summary", help="Take a study's explanation: its diagram, or its table.")
+    ] = False,
 ) -> None:
     """Write a circuit for another tool, or as a figure. Figures from a run's study.json show each edge's sign."""
     from ..graph.storage import stored_kind
 
-    kind = stored_kind(file)
-    load = cp.Study.load if kind == "study" else cp.FeatureCircuit.load if kind == "feature-circuit" else cp.load_edges
-    terminal.print(f"Saved {cp.export(load(file), out, to=to, edges=edges, curves=curves)}", soft_wrap=True)
+    if file.is_dir():
+        is_picture = (to or out.suffix.lower()[1:]) in PICTURES
+        has_study = (file / "study.json").exists() and (summary or (is_picture and edges is None))
+        has_ranking = (file / "ranking.parquet").exists() and (edges is not None or to == "mib")
+        file /= "study.json" if has_study else "ranking.parquet" if has_ranking else "circuit.json"
+    loaders = {"study": cp.Study.load, "feature-circuit": cp.FeatureCircuit.load, "explanation": cp.Explanation.load}
+    source: Any = loaders.get(stored_kind(file) or "", cp.load_edges)(file)  # type: ignore[operator]
+    if summary and not isinstance(source, cp.Explanation) and (source := getattr(source, "explanation", None)) is None:
+        raise InputError(f"{file} has no explanation. Give a run's folder or study.json, measured by this release.")
+    terminal.print(f"Saved {cp.export(source, out, to=to, edges=edges, curves=curves)}", soft_wrap=True)

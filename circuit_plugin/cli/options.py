@@ -37,7 +37,7 @@ TaskName = Annotated[str, _task(help="A built-in task such as ioi, a template fi
 Unrelated = Annotated[list[str] | None, _task(help="A task that the circuit should not do. May be repeated.")]
 
 Granularity = Annotated[str, Option(help="qkv (heads with separate inputs), head or layer.")]
-Positions = Annotated[str | None, Option(help="token or span: tell the positions of an edge apart.")]
+Positions = Annotated[str | None, Option(help="token, span or span[-1]: tell the positions of an edge apart.")]
 SplitBy = Annotated[str | None, Option(help="What the splits may not share: prompt, clean or template.")]
 Edges = Annotated[
     int | None, Option(min=1, help="The circuit's size. Default: the file's or the method's own, or 300.")

@@ -10,9 +10,10 @@ from ..progress import Terminal
 from ..report.words import pairs_tested
 
 if TYPE_CHECKING:
+    from ..explaining.explanation import Explanation
     from ..graph import Circuit
 
-TOP_EDGES = 10
+TOP_EDGES, TOP_NODES = 10, 20
 
 out = Terminal()
 
@@ -84,3 +85,13 @@ def print_result(result: dict[str, Any], circuit: Circuit | None, verdict: str =
         best = circuit.graph.names(circuit.indices[:TOP_EDGES])
         for name, score in zip(best, circuit.scores, strict=False):
             out.print(f"  {score:+9.4f}  {name}")
+
+
+def print_explanation(about: Explanation) -> None:
+    for sentence in about.sentences:
+        out.print(sentence + "\n")
+    table = Table("Node", "Roles", "Direct", "Total", "At", "Attends to", box=None, pad_edge=False)
+    for node in about.to_table().slice(0, TOP_NODES).to_pylist():
+        effects = f"{node['direct_effect']:+.3f}", f"{node['total_effect']:+.3f}{'' if node['is_patched'] else '~'}"
+        table.add_row(node["node"], node["roles"], *effects, node["at"] or "", node["attends_to"] or "")
+    out.print(table)

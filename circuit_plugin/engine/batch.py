@@ -120,7 +120,7 @@ class Batch:
         # One transfer for all.
         found = torch.tensor(list(chain.from_iterable(parts)), device=device).split(list(map(len, parts)))
         self.clean, self.corrupted = (ids.view(-1, self.width) for ids in found[:2])
-        self._spread, self._spans, self.answer_tokens, self.pair, self.position = found[2:7]
+        self._spread, self.span_numbers, self.answer_tokens, self.pair, self.position = found[2:7]
         self._marks, self.cells = [found[7:9], found[9:]], self.pair * self.width + self.position
 
     def aligned(self) -> Int[Tensor, "row"]:
@@ -157,7 +157,7 @@ class Batch:
         """For each live row, its span's value, or the only one."""
         if len(values) == 1:
             return values.expand(self.n_live, *values.shape[1:])
-        return values.index_select(0, self._spans.to(values.device))
+        return values.index_select(0, self.span_numbers.to(values.device))
 
     def segments(self, count: int) -> list[tuple[int, int, int]]:
         """The first `count` rows as runs of one span: (span, start, stop)."""

@@ -20,7 +20,7 @@ from .walk import Walk
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
 
-    from ..graph.tables import Edges
+    from ..graph.liveness import Edges
     from .batch import Batch
     from .layer import Layer
     from .network import Network

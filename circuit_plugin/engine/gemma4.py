@@ -45,7 +45,9 @@ def stream_units(blocks: list[Any], layout: Layout) -> list[float]:
     if not layout["gemma4"]:
         return [1.0] * (len(blocks) + 1)
     factors = torch.cat([module_of(block).layer_scalar.cpu() for block in blocks]).tolist()
-    return list(accumulate(factors, mul, initial=1 / math.sqrt(abs(math.prod(factors)))))
+    if not min(factors) > 0:
+        raise ValueError("a block multiplies the residual stream by zero or less")
+    return list(accumulate(factors, mul, initial=1 / math.sqrt(math.prod(factors))))
 
 
 def own_embeddings(decoder: Any, ids: Int[Tensor, "pair pos"], embedded: Tensor) -> Float[Tensor, "pair pos width"]:

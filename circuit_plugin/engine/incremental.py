@@ -21,7 +21,7 @@ from .record import Run
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-    from ..graph.tables import Edges
+    from ..graph.liveness import Edges
     from .batch import Batch
     from .network import Network
     from .patch import Change

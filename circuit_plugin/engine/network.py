@@ -172,16 +172,21 @@ class Network:
         rules: Rules = PLAIN,
     ) -> Float[Tensor, "answer vocab"]:
         """The model's logits for these final residuals: for all tokens, or only for `tokens`."""
-        logits = self.in_trace(lambda: self._unembed(residual, tokens, rules))
+        return self.unembed(self.in_trace(lambda: self.last_norm(residual.to(self.final_like), rules)), tokens)
+
+    def unembed(
+        self, normed: Float[Tensor, "answer d_model"], tokens: Int[Tensor, "vocab"] | None = None
+    ) -> Float[Tensor, "answer vocab"]:
+        """The same, from after the final norm."""
+        logits = self.in_trace(lambda: self._unembed(normed, tokens))
         if self.caps_logits:
             logits = self.trace(self.one_token, lambda: self._capped(logits), unembed=True)
         return logits.to(self.device, self.dtype)
 
-    def _unembed(self, residual: Tensor, tokens: Tensor | None, rules: Rules) -> Tensor:
-        x = self.last_norm(residual.to(self.final_like), rules)
+    def _unembed(self, x: Tensor, tokens: Tensor | None) -> Tensor:
         stored = stored_weights(self.unembedding)
         if stored is None:
-            logits = self.unembedding(x)
+            logits = self.unembedding(x.to(self.final_like))
             return logits if tokens is None else logits[:, tokens.to(logits.device)]
         weight, bias = stored
         if tokens is not None:

@@ -19,7 +19,7 @@ from .choice import Choice
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
 
-    from ..graph.tables import Edges
+    from ..graph.liveness import Edges
     from .batch import Batch
     from .network import Network
 

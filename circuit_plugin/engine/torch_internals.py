@@ -30,3 +30,8 @@ def onednn_layout(weight: Tensor, rows: int) -> Tensor:
 def attention_implementation(model: Any) -> str:
     """transformers has a public way to set it, and none to read it."""
     return model.config.get_text_config()._attn_implementation
+
+
+def set_attention_implementation(model: Any, name: str) -> None:
+    """The public way also checks and logs, and passes over some older families, whose plain kernel is always there."""
+    model.config.get_text_config()._attn_implementation = name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from ..engine.batch import Batch
 from ..engine.cpu import memory_available
 from ..errors import InputError, choose, whole_number
+from ..graph.display import SHOWN_ROWS
 from ..models.families import candidates
 from ..models.loading import has_weights, load_config, load_tokenizer, placement, weight_bytes, weightless
 from ..plugin.loading import load
@@ -23,6 +25,7 @@ from ..tasks.example import Encoded, Example
 from ..tasks.metrics import Metric, find_metric, mistakes, top_token_mistakes
 from ..tasks.task import WAYS_TO_SPLIT, Task
 from ..tasks.tokens import joined, show
+from .check_text import check_facts, sample_facts
 from .result import has_behaviour, mean_interval
 
 if TYPE_CHECKING:
@@ -70,6 +73,17 @@ class Check:
     cost: Cost
     split_problem: str | None
     """Why the task cannot be split into training and test pairs, if it cannot."""
+
+    def _repr_html_(self) -> str:
+        unusable = {f"Row {row}": f"is unusable: {reason}" for row, reason in self.unusable[:SHOWN_ROWS]}
+        parts = [check_facts(self), unusable, *map(sample_facts, self.samples)]
+        cell = 'style="text-align:left;white-space:pre-wrap"'
+        rows = [
+            f"<tr><th {cell}>{escape(name)}</th><td {cell}>{escape(text)}</td></tr>"
+            for part in parts
+            for name, text in part.items()
+        ]
+        return f"<table>{''.join(rows)}</table>"
 
 
 def check(

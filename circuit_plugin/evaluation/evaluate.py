@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float
 
     from ..engine.record import Run
-    from ..graph.tables import Edges
+    from ..graph.liveness import Edges
     from ..plugin.model import Model
     from ..runner.worker import State, Worker
     from ..tasks.task import Task
@@ -81,7 +81,8 @@ def experiment_for(
             )
     if settings.get("ablation") is None and getattr(task, "ablation", None) is None:
         settings = {**settings, "ablation": _agreed("ablation", [x.provenance.get("ablation") for x in circuits])}
-    positions = _agreed("kind of positions", [circuit.graph.positions for circuit in circuits])
+    kinds = [circuit.graph.positions for circuit in circuits]
+    positions = "span[-1]" if "span[-1]" in kinds and "token" not in kinds else _agreed("kind of positions", kinds)
     return Experiment(model, task, positions=positions, granularity=granularity, **settings)
 
 
@@ -93,6 +94,7 @@ def with_unrelated(experiment: Experiment, results: list[Result], tasks: Task | 
 
 def measure(experiment: Experiment, circuits: Sequence[Circuit]) -> list[Result]:
     """Evaluate circuits within an experiment that is already open."""
+    circuits = [circuit.on(experiment.graph) for circuit in circuits]
     for circuit in circuits:
         experiment.check_edges(circuit.graph)
     is_ragged = count_unequal(experiment.examples) > 0

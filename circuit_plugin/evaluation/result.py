@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ..files import PathLike, write_text
-from ..graph.display import html_table
+from ..graph.display import Tabular, html_table
 from ..graph.storage import header
 from .intervals import interval
 from .limits import OVER_OPTIMISED
@@ -42,7 +42,7 @@ def has_behaviour(metric_name: str, model: Float[np.ndarray, "pair"], empty: Flo
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(Tabular):
     """Arrays have a value for each pair, in the task's order. The properties are their means."""
 
     circuit: Circuit

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -14,8 +14,10 @@ import numpy as np
 
 from ..errors import InputError, whole_number
 from ..files import PathLike, as_path, write_text
-from .display import SHOWN_ROWS, html_table
+from .display import SHOWN_ROWS, Tabular, html_table
 from .graph import Graph
+from .names import input_numbers, listed, node_numbers
+from .positions import AS_NAMED, placed_on, with_named_positions
 from .provenance import Provenance
 from .storage import header, read_header, reading
 
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Circuit:
+class Circuit(Tabular):
     graph: Graph
     indices: Int[np.ndarray, "n"]
     """The edges' numbers in the graph, best first where they come from a ranking."""
@@ -35,11 +37,14 @@ class Circuit:
 
     @classmethod
     def from_edges(cls, model: Any, edges: Iterable[str], granularity: str = "qkv") -> Circuit:
-        """Exactly these edges. `model` is a loaded model, or the `graph` of a ranking or circuit."""
+        """Exactly these edges. `model` is a loaded model, or the `graph` of a ranking or circuit.
+
+        Edges may all end in a position: a token's number as in `@7`, a span as in `@subject`, or `@subject[-1]`.
+        """
         if isinstance(edges, str):
             raise InputError(f"edges is the one string {edges!r}. Give a list of edge names.")
-        graph = _graph_of(model, granularity)
-        known = Provenance()
+        graph, edges = with_named_positions(given := _graph_of(model, granularity), list(edges))
+        known = Provenance() if graph.spans == given.spans else Provenance(positions=AS_NAMED)
         if hasattr(model, "module"):
             known["d_model"] = model.module.config.get_text_config().hidden_size
         return cls(graph, graph.indices(dict.fromkeys(edges)), None, known)
@@ -76,6 +81,80 @@ class Circuit:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.edges)
+
+    def __or__(self, other: Circuit) -> Circuit:
+        """The edges of either, this one's first. Scores of two circuits need not compare, so it has none."""
+        own, other = self._beside(other)
+        return own._changed(np.append(own.indices, other.indices[~own.kept[other.indices]]), None, other)
+
+    def __and__(self, other: Circuit) -> Circuit:
+        own, other = self._beside(other)
+        return own._only(other.kept[own.indices], other)
+
+    def __sub__(self, other: Circuit) -> Circuit:
+        own, other = self._beside(other)
+        return own._only(~other.kept[own.indices], other)
+
+    def without(self, *names: str | Iterable[str]) -> Circuit:
+        """Without these edges, the edges into these inputs, and the edges that enter or leave these nodes.
+
+        An input that a head shares with others stays, unless it is named itself.
+        """
+        graph, (_, senders, receivers) = self.graph, self.graph.ends(self.indices)
+        gone = np.zeros(len(self), dtype=bool)
+        for name in (name for some in names for name in listed(some, "node")):
+            if "->" in str(name):
+                gone |= self.indices == graph.indices([name])[0]
+            elif name not in graph.senders and ("<" in str(name) or name in graph.receivers):
+                gone |= np.isin(receivers, input_numbers(graph, name))
+            else:
+                (sender,) = node_numbers(graph, name)
+                own = [receiver for receiver in graph.inputs_of(sender) if graph.nodes_behind(receiver) == [name]]
+                gone |= (senders == sender) | np.isin(receivers, own)
+        return self._only(~gone, self)
+
+    def on(self, graph: Graph) -> Circuit:
+        """The same circuit on a graph with more positions, such as a task's, if it was written by hand."""
+        if not (self._has_named_positions and graph.spans):
+            return self
+        graph, provenance = replace(self.graph, positions=graph.positions, spans=graph.spans), self.provenance.copy()
+        del provenance["positions"]
+        return Circuit(graph, graph.indices(placed_on(graph, self.edges)), None, provenance)
+
+    @property
+    def _has_named_positions(self) -> bool:
+        return self.provenance.get("positions") == AS_NAMED
+
+    def _beside(self, other: Circuit) -> tuple[Circuit, Circuit]:
+        """The two on one graph."""
+        if not isinstance(other, Circuit):
+            raise InputError(f"Cannot combine a circuit with a {type(other).__name__}. Give another circuit.")
+        if self._has_named_positions and other._has_named_positions:
+            graph = with_named_positions(replace(self.graph, positions=None, spans=()), self.edges + other.edges)[0]
+            own, other = (replace(each.on(graph), provenance=each.provenance) for each in (self, other))
+        else:
+            own, other = self.on(other.graph), other.on(self.graph)
+        if own.graph != other.graph:
+            raise InputError(
+                "The two are on different graphs. Use one architecture, granularity and kind of positions."
+            )
+        return own, other
+
+    def _only(self, chosen: np.ndarray, other: Circuit) -> Circuit:
+        return self._changed(self.indices[chosen], None if self.scores is None else self.scores[chosen], other)
+
+    def _changed(self, indices: np.ndarray, scores: np.ndarray | None, other: Circuit) -> Circuit:
+        """It keeps what says how to run it and which pairs it has seen, but is no longer what a method found."""
+        provenance = other.provenance | self.provenance
+        for key in ("method", "edges_asked", "why_empty", "faithfulness_asked", "searches"):
+            provenance.pop(key, None)  # type: ignore[misc]
+        if "task" in other.provenance and other.provenance["task"] != provenance["task"]:
+            seen = [each.provenance["task"].get("prompts", "") for each in (self, other)]
+            provenance["task"] = provenance["task"] | {"prompts": "".join(seen), "splits": []}
+        return Circuit(self.graph, indices, scores, provenance)
 
     def __contains__(self, edge: str) -> bool:
         return bool(self.graph.indices([edge])[0] in self.indices)
@@ -121,6 +200,11 @@ class Circuit:
 
     def complement(self) -> Circuit:
         """Every other edge: the model with this circuit knocked out."""
+        if self._has_named_positions:
+            raise InputError(
+                "This circuit knows only the positions that its edges name, so it has no complement. "
+                "Make it with the `graph` of a ranking of the task, or take `evaluate(...).circuit`."
+            )
         return replace(self, indices=np.flatnonzero(~self.kept), scores=None)
 
     def to_networkx(self) -> nx.MultiDiGraph:

@@ -42,7 +42,7 @@ class Graph(EdgeTables):
     """A norm follows attention, so every head's input affects the output of the layer's other heads."""
     granularity: str = "qkv"
     positions: str | None = None
-    """None, "token" or "span"."""
+    """None, "token", "span", or "span[-1]", in which each named span's last token is a span of its own."""
     spans: tuple[str, ...] = ()
     attention_inputs: str = "head"
     """How finely the model lets them be split: by "head", by "projection", or not within a "layer"."""
@@ -128,6 +128,10 @@ class Graph(EdgeTables):
         """The nodes whose input a receiver is."""
         receivers, senders = self.computing
         return [self.senders[sender] for sender in senders[receivers == receiver]] or ["logits"]
+
+    def inputs_of(self, sender: int) -> list[int]:
+        receivers, senders = self.computing
+        return receivers[senders == sender].tolist()
 
     def best_behind(self, at_senders: np.ndarray, at_logits: float) -> np.ndarray:
         """For each receiver, the highest value of a node whose input it is."""

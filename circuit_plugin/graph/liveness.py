@@ -10,17 +10,25 @@ all. The engine plans its work with these functions, so they travel to servers.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 if TYPE_CHECKING:
     from jaxtyping import Bool
 
-    from .tables import Edges, EdgeTables
+    type Edges = tuple[np.ndarray, np.ndarray, np.ndarray]
+    """The span, the sender and the receiver of each."""
+
+    class Wired(Protocol):
+        """`Graph` says what these are."""
+
+        shape: Any
+        feeding: Any
+        crosses: Any
 
 
-def reached(graph: EdgeTables, edges: Edges, n_spans: int, ordered: bool) -> Bool[np.ndarray, "span sender"]:
+def reached(graph: Wired, edges: Edges, n_spans: int, ordered: bool) -> Bool[np.ndarray, "span sender"]:
     """The senders that the input reaches along these edges."""
     senders, receivers = (np.zeros((n_spans, count), dtype=bool) for count in graph.shape[1:])
     senders[:, 0] = True
@@ -34,7 +42,7 @@ def reached(graph: EdgeTables, edges: Edges, n_spans: int, ordered: bool) -> Boo
 
 
 def leading(
-    graph: EdgeTables, edges: Edges, goals: Bool[np.ndarray, "span receiver"], ordered: bool
+    graph: Wired, edges: Edges, goals: Bool[np.ndarray, "span receiver"], ordered: bool
 ) -> tuple[Bool[np.ndarray, "span sender"], Bool[np.ndarray, "span receiver"]]:
     """The senders and the receivers that lead to the `goals` along these edges."""
     senders, receivers = np.zeros((len(goals), graph.shape[1]), dtype=bool), goals.copy()

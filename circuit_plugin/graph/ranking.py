@@ -14,8 +14,9 @@ import numpy as np
 from ..errors import whole_number
 from ..files import PathLike, atomic, open_to_seek
 from .circuit import Circuit
-from .display import SHOWN_ROWS, html_table
+from .display import SHOWN_ROWS, Tabular, html_table
 from .graph import Graph
+from .names import input_numbers, node_numbers
 from .provenance import Provenance
 from .storage import header, read_header, reading
 from .tables import EDGES_AT_ONCE
@@ -29,7 +30,7 @@ _KEY = b"circuit_plugin"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ranking(Mapping[str, float]):
+class Ranking(Mapping[str, float], Tabular):
     """Maps edge names to scores, and iterates from the best edge to the worst."""
 
     graph: Graph
@@ -84,6 +85,20 @@ class Ranking(Mapping[str, float]):
         sizes = range(least, most + 1)
         best = self.top_or_empty(sizes[bisect_right(sizes, edges, key=lambda size: len(self.top_or_empty(size))) - 1])
         return replace(best, provenance={**best.provenance, "edges_asked": int(edges)})
+
+    def into(self, node: str) -> Circuit:
+        """Every edge into a node, or into one input such as "a9.h9<q>", best first and with its score."""
+        return self._among(np.concatenate([self.graph.into(receiver) for receiver in input_numbers(self.graph, node)]))
+
+    def out_of(self, node: str) -> Circuit:
+        """Every edge that leaves a node, likewise."""
+        graph, (sender,) = self.graph, node_numbers(self.graph, [node])
+        spans, receivers = np.arange(graph.shape[0])[:, None], np.flatnonzero(graph.n_read > sender)
+        return self._among(graph.numbers(spans, sender, receivers).reshape(-1))
+
+    def _among(self, edges: np.ndarray) -> Circuit:
+        edges = self.order[Circuit(self.graph, edges).kept[self.order]]
+        return Circuit(self.graph, edges, self.scores[edges], self.provenance)
 
     def chosen(self, edges: int | None = None) -> Circuit:
         """The method's own circuit, unless it has none or another size is asked for."""

@@ -16,8 +16,7 @@ from .liveness import leading, only, reached
 if TYPE_CHECKING:
     from jaxtyping import Bool, Int, Shaped
 
-    type Edges = tuple[np.ndarray, np.ndarray, np.ndarray]
-    """The span, the sender and the receiver of each."""
+    from .liveness import Edges
 
 EDGES_AT_ONCE = 2**20
 
@@ -60,6 +59,13 @@ class EdgeTables:
         """For each receiver, a view of the values of its edges."""
         return np.split(values.reshape(*values.shape[:-1], self.shape[0], -1), self.first_edges[1:-1], axis=-1)
 
+    def sent(self, values: Shaped[np.ndarray, "*any edge"]) -> Shaped[np.ndarray, "*any sender"]:
+        """For each sender, the sum over the edges that leave it."""
+        sums = np.zeros((*values.shape[:-1], self.shape[1]))
+        for own in self.by_receiver(values):
+            sums[..., : own.shape[-1]] += own.sum(-2)
+        return sums
+
     def expand(self, edges: Int[np.ndarray, "n"]) -> tuple[Edges, Int[np.ndarray, "finest"]]:
         """The edges of the finest graph that these are made of and, for each, the place of the one it belongs to."""
         ends, owners = list(self.ends(edges)), np.arange(len(edges), dtype=np.int32)
@@ -89,7 +95,7 @@ class EdgeTables:
         ends, ordered = self.ends(edges), self.positions == "token"
         live = self.reached(edges)[ends[0], ends[1]] if from_input else np.ones(len(edges), dtype=bool)
         logits = np.zeros((self.shape[0], self.shape[2]), dtype=bool)
-        logits[-1 if self.positions == "span" else 0 :, -1] = True  # Only the last span's logits are scored.
+        logits[0 if self.positions == "token" else -1 :, -1] = True  # Only the last span's logits are scored.
         return live & leading(self, only(ends, live), logits, ordered)[1][ends[0], ends[2]]
 
     def prune(self, kept: Bool[np.ndarray, "edge"], from_input: bool) -> Bool[np.ndarray, "edge"]:

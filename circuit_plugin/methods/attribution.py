@@ -62,10 +62,7 @@ def attribution(experiment: Experiment, metric: Metric, path: list[float], per_p
         per_token=token_bytes(graph, experiment.config, steps=len(path)),
     )["total"]
     ranking = Ranking.by_magnitude(graph, graph.collect(total / count))
-    sums = np.zeros(len(graph.senders))
-    for scores in graph.by_receiver(ranking.scores):
-        sums[: scores.shape[1]] += scores.sum(0)
-    nodes = dict(zip(graph.senders, sums.tolist(), strict=True))
+    nodes = dict(zip(graph.senders, graph.sent(ranking.scores).tolist(), strict=True))
     return replace(ranking, node_scores=nodes, pair_scores=each if per_pair else None)
 
 

@@ -44,7 +44,7 @@ def discover(
     Options for every method:
         metric, ablation: Override the task's.
         granularity: "qkv" (heads with separate inputs), "head" or "layer".
-        positions: "token" or "span", for one score for each position or named span of each edge.
+        positions: "token", "span" or "span[-1]", for one score for each position or named span of each edge.
         batch_size: At most this many pairs at once.
         memory: A batch's working memory, in gigabytes.
         activations: A cache to read the ablated and clean runs from.

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .attribution import attribution, methods_for_kl, refuse_kl
+from .within import attribution_within
 
 if TYPE_CHECKING:
     from ..graph import Ranking
@@ -17,5 +18,7 @@ if TYPE_CHECKING:
 
 
 def eap(job: Job, options: EapOptions) -> Ranking:
+    if options["within"] is not None:
+        return attribution_within(job, options["within"], [1.0], options["per_pair"])
     refuse_kl("eap", job.experiment.metric, methods_for_kl(job.experiment))
     return attribution(job.experiment, job.experiment.metric, [1.0], options["per_pair"])

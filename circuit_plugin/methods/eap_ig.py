@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ..errors import InputError
 from ..tasks.metrics import KL
 from .attribution import attribution
+from .within import attribution_within
 
 if TYPE_CHECKING:
     from ..graph import Ranking
@@ -19,12 +20,15 @@ if TYPE_CHECKING:
 
 
 def eap_ig(job: Job, options: EapIgOptions) -> Ranking:
-    experiment = job.experiment
+    experiment, steps = job.experiment, options["steps"]
+    if options["within"] is not None:
+        middles = [(step + 0.5) / steps for step in range(steps)]
+        return attribution_within(job, options["within"], middles, options["per_pair"])
     if experiment.ablation != "corrupted":
         instead = "learned" if experiment.metric is KL else "eap or learned"
         raise InputError(
             f"eap-ig follows a path from the corrupted prompt, so it has no meaning under {experiment.ablation} "
             f"ablation. Use {instead}, or ablate to corrupted prompts."
         )
-    path = [step / options["steps"] for step in range(options["steps"])]
+    path = [step / steps for step in range(steps)]
     return attribution(experiment, experiment.metric, path, options["per_pair"])

@@ -65,10 +65,7 @@ def _patch(worker: Worker, state: State, edges: np.ndarray, kept: np.ndarray) ->
                 worker.advance(len(examples))
         return effects
 
-    while (first := int(state.get("edges", 0))) < len(edges):
-        # A run that is resumed on another host finishes the stretch that it was in.
-        numbers = np.arange(first, state.setdefault("until", min(len(edges), first + (worker.stretch or len(edges)))))
-        for _, effects in worker.map(state, partial(work, numbers)):
-            state["totals"][numbers] += effects
-            yield None
-        state.update(edges=state.pop("until"), pairs=0)
+    numbers, at_once = np.arange(len(edges)), worker.stretch or len(edges)
+    for part, effects in worker.stretches(state, len(edges), at_once, lambda part: partial(work, numbers[part])):
+        state["totals"][part] += effects
+        yield None

@@ -43,6 +43,7 @@ class Job:
         """All edges, a circuit's, or the best `keep` of a ranking."""
         if given is None:
             return np.ones(len(self.experiment.graph), dtype=bool)
+        given = given.on(self.experiment.graph) if isinstance(given, Circuit) else given
         self.same_graph("candidates", given)
         if isinstance(given, Ranking):
             given = Circuit(given.graph, given.order[:keep])

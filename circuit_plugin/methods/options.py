@@ -62,6 +62,7 @@ class LearnedOptions(TypedDict, total=False):
 
 class EapOptions(TypedDict, total=False):
     per_pair: Annotated[bool, Option(False, flag, "Also keep each pair's scores.")]
+    within: Annotated["Circuit | None", Option(None, None, "Score only this circuit's edges, with all others ablated.")]
 
 
 class EapIgOptions(EapOptions, total=False):
@@ -118,4 +119,3 @@ class AnyOptions(LearnedOptions, EapIgOptions, AcdcOptions, total=False):
 
     start: "Ranking | None"
     penalty: float
-    within: "Circuit | None"

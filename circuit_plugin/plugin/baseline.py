@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from ..tasks.task import Task
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
-    from ..graph import Graph
+    from ..graph import Circuit, Graph
     from ..runner.model import RunnableModel
 
 
@@ -35,6 +35,10 @@ class AblatedRun:
     span_of: Int[Tensor, "token"] | None = None
     is_ragged: bool = False
     """Whether some of it was gathered from corrupted prompts of other lengths."""
+
+    def placing(self, circuit: Circuit) -> Circuit:
+        """A circuit that was written by hand, on this run's positions."""
+        return circuit.on(replace(circuit.graph, spans=self.spans))
 
     def check(self, model: RunnableModel, graph: Graph) -> None:
         if self.model is not model:

@@ -36,8 +36,8 @@ class Model(RunnableModel):
 
     def apply_circuit(self, circuit: Circuit, baseline: AblatedRun) -> None:
         """First thing in a trace: let only the circuit's edges carry this run."""
-        Wiring.current(self).cut(circuit.complement(), baseline)
+        Wiring.current(self).cut(baseline.placing(circuit).complement(), baseline)
 
     def knock_out(self, circuit: Circuit, baseline: AblatedRun) -> None:
         """First thing in a trace: let every edge but the circuit's carry this run."""
-        Wiring.current(self).cut(circuit, baseline)
+        Wiring.current(self).cut(baseline.placing(circuit), baseline)

@@ -73,8 +73,7 @@ class Wiring:
         self.spans: Tensor | None = None
         self.units = stream_units(self.blocks, model.layout)
         """`deltas` are in the engine's units, and all else in the model's own."""
-        self.ablated_input: Tensor | None = None
-        self.own_embeddings: Tensor | None = None
+        self.input_change = self.like
 
     def layer(self, index: int) -> Layer:
         if index not in self.layers:
@@ -102,6 +101,11 @@ class Wiring:
 
     def output(self, sender: int) -> Held | Native:
         if sender == 0:
+            if getattr(self.model.module.config.get_text_config(), "hidden_size_per_layer_input", 0):
+                raise InputError(
+                    f"The input of {self.model.name} is also an embedding for each layer, so it is no one tensor. "
+                    "Use the model's own modules, or knock out the input's edges."
+                )
             return Native(self.blocks[0], "input", self.shaped)
         index, head = divmod(sender - 1, self.graph.n_heads + 1)
         layer, is_head = self.layer(index), head < self.graph.n_heads
@@ -178,21 +182,21 @@ class Wiring:
         normed = norm(residual)
         self._add_later(envoy, side, lambda: norm(new) - normed)
 
-    def _rewire_whole_mlp(self, layer: Layer, new: Tensor, old: Tensor) -> None:
-        """Several of its modules read the stream, so the change is added at its end."""
-        if layer.own_width:
-            if self.own_embeddings is None:
-                raise InputError(
-                    f"The MLPs of {self.model.name} also read embeddings of their own. To set what one reads, "
-                    "apply a circuit first, such as Circuit.full(model)."
-                )
-            own = cut = self.own_embeddings.unflatten(-1, (-1, layer.own_width))[:, :, layer.index].to(old)
-            if self.cut_edges is not None and self.ablated_input is not None:
-                share = self.cut_edges[:, 0, layer.first_receiver + layer.n_qkv][self.spans][..., None].to(own)
-                cut = torch.lerp(own, layer.own_part(self.ablated_input).to(own), share)
-            new, old = torch.cat([new, cut], -1), torch.cat([old, own], -1)
-        change = layer.mlp_output(new.flatten(0, 1)) - layer.mlp_output(old.flatten(0, 1))
-        self._add_later(_last_module(layer, layer.mlp), "output", lambda: change)
+    def _rewire_whole_mlp(self, layer: Gemma4Layer, new: Tensor, old: Tensor) -> None:
+        """Several of its modules read the stream."""
+        block = layer.block
+        self._rewire_behind(layer.mlp.norm_before, layer.mlp.entry, "output", new, old)
+        readers = [block.router, block.pre_feedforward_layernorm_2] if layer.has_experts else []
+        for module in readers + ([block.per_layer_input_gate] if layer.own_width else []):
+            self._add_later(module, "input", lambda: new - old)
+        if layer.own_width and self.cut_edges is not None:
+            share = self.cut_edges[:, 0, layer.first_receiver + layer.n_qkv][self.spans][..., None]
+            change = (-share * layer.own_part(self.input_change)).to(old)
+            run_beside(self.user, lambda: self._change_embedding(block, change), first=False)
+
+    def _change_embedding(self, block: Any, change: Tensor) -> None:
+        gate = block.act_fn.output
+        block.per_layer_projection.input = block.per_layer_projection.input + gate * change
 
     def _rewire_qkv(self, layer: Layer, numbers: list[int], inputs: Tensor, residual: Tensor) -> None:
         norm = layer.attention.norm_before
@@ -229,7 +233,7 @@ class Wiring:
         baseline.check(self.model, edges.graph)
         _, self.given = self.model.nnsight.inputs
         outputs, self.spans = baseline.placed(self.given, by_span=bool(edges.graph.spans))
-        graph, self.ablated_input = edges.graph, outputs[0]
+        graph = edges.graph
         cut = np.zeros((graph.shape[0], *self.graph.shape[1:]), dtype=bool)
         cut[graph.expand(edges.indices)[0]] = True
         if baseline.is_ragged:  # As in the engine, a node that the input does not reach sends its ablated output.
@@ -252,7 +256,8 @@ class _FollowingSenders(GivenOutputs):
         if self.outputs[0].shape[-1] > len(wiring.like):
             decoder = wiring.model.nnsight.get(wiring.model.layout["blocks"].rpartition(".")[0])
             ids = wiring.given.get("input_ids")
-            wiring.own_embeddings = own_embeddings(decoder, ids, wiring.blocks[0].input)
+            own = own_embeddings(decoder, ids, embedded := wiring.blocks[0].input)
+            wiring.input_change = torch.cat([embedded, own], -1) - self.outputs[0]
         self._note(wiring.blocks[0].input - self.outputs[0][..., : len(wiring.like)] * wiring.units[0], 0)
         if has_trainers_autocast(wiring.model.module):  # The ablated outputs were recorded without it.
             torch.set_autocast_enabled(wiring.like.device.type, False)

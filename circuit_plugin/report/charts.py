@@ -6,7 +6,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from .picture import HELPS, HURTS, INK, PLAIN, STYLE, Picture
+from ..picture import HELPS, HURTS, INK, PLAIN, STYLE, Picture
 
 
 @mpl.rc_context(STYLE)

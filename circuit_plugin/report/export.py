@@ -19,7 +19,7 @@ FORMATS = ("json", "pt", "mib", "graphml", "csv", *PICTURES)
 def export(
     source: Any, path: PathLike, *, to: str | None = None, edges: int | None = None, curves: bool = False
 ) -> Path:
-    """Write a ranking, a circuit, a circuit of features or a study's picture, and give the file's path.
+    """Write a ranking, a circuit, a circuit of features, a study, an explanation or a map. Gives the file's path.
 
     Args:
         to: By default the path's ending. "json" and "pt" are EAP-IG's graphs. "mib" makes `path` a folder for a
@@ -30,7 +30,10 @@ def export(
     target = as_path(path)
     kind = choose("format", to or target.suffix.lower()[1:], FORMATS)
     on_features = isinstance(source, FeatureCircuit)
-    is_whole = on_features or isinstance(source, Study)
+    is_account = hasattr(type(source), "picture")
+    is_whole = on_features or is_account or isinstance(source, Study)
+    if is_account and kind not in ("csv", *PICTURES):
+        raise InputError(f"A {type(source).__name__} is exported as a picture or as csv, and not as {kind}.")
     if is_whole and edges is not None:
         raise InputError(f"A {type(source).__name__} has only its own size. Leave out edges, or give a ranking.")
     if (curves or isinstance(source, Study)) and kind not in PICTURES:

@@ -1,6 +1,7 @@
 """`draw`: a circuit, or its curves, as a figure for a paper."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -15,13 +16,12 @@ from ..features.circuits.circuit import FeatureCircuit
 from ..files import PathLike, as_path, write_bytes
 from ..graph import Circuit
 from ..graph.storage import has_signed_scores
+from ..picture import DASHES, HELPS, HURTS, INK, PLAIN, STYLE, Picture
 from . import PICTURES
 from .charts import size_curves
 from .layout import HALF_HEIGHT, Drawing, faintest, lay_out_edges, lay_out_features, strengths
-from .picture import HELPS, HURTS, INK, PLAIN, STYLE, Picture
 from .study import Study
 
-DASHES: dict[str, Any] = {"q": (0, (4, 2)), "k": (0, (1, 1.5)), "v": "solid", "": "solid"}
 PORT_KEYS = {"q": "into q", "k": "into k", "v": "into v, an MLP or the logits"}
 MOST_DRAWN = 20_000
 UNRANKED = 0.2
@@ -29,8 +29,9 @@ UNRANKED = 0.2
 
 
 def draw(circuit: Any, path: PathLike | None = None, *, curves: bool = False) -> Picture:
-    """Draw a circuit, a circuit of features or a study, and save it as .svg, .png or .pdf if there is a `path`.
+    """Draw a circuit, a circuit of features, a study, an explanation, a map or a lens.
 
+    With a `path`, it is saved as .svg, .png or .pdf.
     Lines are coloured by sign where the scores are attributions, and always for a study.
 
     Args:
@@ -41,11 +42,13 @@ def draw(circuit: Any, path: PathLike | None = None, *, curves: bool = False) ->
         raise InputError(f"{circuit!r} has no curves. Give a study, such as a run's study.json.")
     if curves:
         picture = size_curves(circuit.data["curve"], circuit.data["result"], circuit.data["random"], "edges")
+    elif hasattr(type(circuit), "picture"):
+        picture = circuit.picture()
     elif isinstance(circuit, FeatureCircuit):
         drawing, effects = lay_out_features(circuit.effects, list(circuit.edges)), list(circuit.edges.values())
         picture = _drawn(drawing, strengths(effects, len(effects)), effects, circuit.effects)
     elif isinstance(circuit, Study):
-        picture = _of_edges(circuit.leading_circuit(), signed=True)
+        picture = _of_edges(circuit.leading_circuit(), True, circuit.data.get("span_tokens", ()))
     elif isinstance(circuit, Circuit) and len(circuit) <= MOST_DRAWN:
         picture = _of_edges(circuit, has_signed_scores(circuit.provenance))
     else:
@@ -57,15 +60,16 @@ def draw(circuit: Any, path: PathLike | None = None, *, curves: bool = False) ->
     return picture
 
 
-def _of_edges(circuit: Circuit, signed: bool) -> Picture:
-    drawing, graph = lay_out_edges(circuit), circuit.graph
+def _of_edges(circuit: Circuit, signed: bool, span_tokens: Sequence[str] = ()) -> Picture:
+    drawing = lay_out_edges(circuit, span_tokens)
     if circuit.scores is None:
         return _drawn(drawing, [UNRANKED] * len(circuit), None, {})
     if not signed:
         return _drawn(drawing, strengths(None, len(circuit)), None, {})
-    sent = np.bincount(graph.ends(circuit.indices)[1], circuit.scores, len(graph.senders))
-    effects = circuit.scores.tolist()
-    return _drawn(drawing, strengths(effects, len(circuit)), effects, dict(zip(graph.senders, sent, strict=True)))
+    effects, sent = circuit.scores.tolist(), defaultdict[str, float](float)
+    for edge, source in {link["edge"]: link["source"] for link in drawing["links"]}.items():
+        sent[source] += effects[edge]
+    return _drawn(drawing, strengths(effects, len(circuit)), effects, sent)
 
 
 @mpl.rc_context(STYLE)
@@ -90,7 +94,10 @@ def _drawn(
             )
         )
     # The embedding and the first MLP carry nearly everything, and would leave every other box pale.
-    most = max([abs(x) for name, x in node_effects.items() if name not in ("input", "m0")], default=0) or 1
+    most = (
+        max([abs(x) for name, x in node_effects.items() if name.partition("@")[0] not in ("input", "m0")], default=0)
+        or 1
+    )
     for node in drawing["nodes"]:
         effect = 0 if node["kind"] == "end" else node_effects.get(node["name"], 0)
         share = min(1, abs(effect) / most) ** 0.7
@@ -116,6 +123,9 @@ def _drawn(
         )
     for row in drawing["rows"]:
         axes.text(6, row["y"], row["label"], va="center", size=8, color=PLAIN)
+    for column in drawing.get("positions", ()):
+        axes.text(column["x"], column["y"], column["text"], ha="center", va="center", size=8, weight="bold", color=INK)
+        axes.text(column["x"], column["y"] + 15, column["label"], ha="center", va="center", size=7, color=PLAIN)
     keys = [Line2D([], [], color=HELPS, label="helps"), Line2D([], [], color=HURTS, label="hurts")] * bool(effects)
     if len(set(strong)) > 1:
         keys.append(Line2D([], [], color=PLAIN, linewidth=4, label="stronger" if effects else "ranked higher"))

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,23 @@ import numpy as np
 from ..engine.site_names import layer_and_kind
 from ..features.bases.names import Node
 from ..graph import Circuit
+from ..graph.names import short
 
 type Drawing = dict[str, Any]
-"""`nodes` (name, label, kind, x, y, width), `links` (edge, source, target, port, points), `rows`, `width`, `height`."""
+"""`nodes` (name, label, kind, x, y, width), `links` (edge, source, target, port, points), `rows`, `width`, `height`.
+With positions, a node also has its plain name as `node`, and there are `positions` (label, text, x, y)."""
 
 COLUMN, ROW, BOX, HALF_HEIGHT, MARGIN = 62, 54, 44, 10, 64
 MOST_FIXED_COLUMNS, FEATURE_ROW, LONGEST_LABEL = 16, 1070, 24
+CELL, IN_A_CELL = 50, 4
 PORTS = {"q": -13, "k": 0, "v": 13}
 
 
-def lay_out_edges(circuit: Circuit) -> Drawing:
+def lay_out_edges(circuit: Circuit, span_tokens: Sequence[str] = ()) -> Drawing:
     """A row for each layer that has a node. Few heads keep their own columns, so that drawings can be compared."""
     graph = circuit.graph
+    if graph.spans and len(circuit):
+        return _lay_out_positions(circuit, span_tokens)
     inner = [name for name in circuit.nodes if name not in ("input", "logits")]
     heads: dict[int, list[str]] = {layer: [] for layer in sorted({int(name[1:].split(".")[0]) for name in inner})}
     for name in (name for name in inner if name[0] == "a"):
@@ -35,17 +41,79 @@ def lay_out_edges(circuit: Circuit) -> Drawing:
         rows.append({"label": f"layer {layer}", "y": ROW * (top - row + 0.2)})
         for place, name in enumerate(names):
             column = int(name.partition(".h")[2]) if fixed else place + (columns - len(names)) / 2
-            label = name[1:].replace(".h", ".") if ".h" in name else name
+            label = short(name)
             nodes.append(_box(name, label, "head", MARGIN + COLUMN * (column + 0.5), top - row + 0.2))
         if f"m{layer}" in inner:
             x = MARGIN + COLUMN * (columns + 0.7)
             nodes.append(_box(f"m{layer}", f"MLP {layer}", "mlp", x, top - row + 0.2 - 0.4 * (not graph.parallel), 56))
     ends = []
     for edge, (sender, receiver) in enumerate(zip(*graph.ends(circuit.indices)[1:], strict=True)):
-        port = graph.receivers[receiver][-2] if graph.receivers[receiver].endswith(">") else ""
+        port = _port(graph.receivers[receiver])
         targets = graph.nodes_behind(receiver)
         ends += [(edge, graph.senders[sender], target, port) for target in targets]
     return _joined(nodes, ends, rows, MARGIN + COLUMN * (columns + 2), ROW * (top + 0.6))
+
+
+def _lay_out_positions(circuit: Circuit, span_tokens: Sequence[str]) -> Drawing:
+    """A column for each position that has a node, over its text. A key or value enters its head where that writes."""
+    graph, edges = circuit.graph, list(zip(*(end.tolist() for end in circuit.graph.ends(circuit.indices)), strict=True))
+    writes_at = defaultdict(set)
+    for span, sender, _ in edges:
+        writes_at[graph.senders[sender]].add(span)
+    links = []
+    for edge, (span, sender, receiver) in enumerate(edges):
+        for target in graph.nodes_behind(receiver):
+            later = sorted(x for x in writes_at[target] if x >= span or graph.positions != "token")
+            for at in later if graph.crosses[receiver] and later else [span]:
+                links.append((edge, (graph.senders[sender], span), (target, at), _port(graph.receivers[receiver])))
+    cells = defaultdict(list)
+    for name, span in sorted({end for _, *ends, _ in links for end in ends}, key=lambda end: graph.nodes.index(end[0])):
+        cells[_level(name, graph.n_layers), span].append(name)
+    spans, levels = (sorted({cell[axis] for cell in cells}) for axis in (1, 0))
+    widths = {span: min(IN_A_CELL, max(len(cells.get((level, span), ())) for level in levels)) for span in spans}
+    starts = dict(
+        zip(spans, accumulate((max(1.5, widths[x] + 0.3) * CELL for x in spans), initial=MARGIN), strict=False)
+    )
+    width, nodes, rows, y = starts[spans[-1]] + max(1.5, widths[spans[-1]] + 0.3) * CELL, [], [], 0.5
+    middle = {span: starts[span] + max(1.5, widths[span] + 0.3) * CELL / 2 for span in spans}
+    for level in reversed(levels):
+        rows += [{"label": f"layer {level}", "y": ROW * y}] * (0 <= level < graph.n_layers)
+        lines = 1
+        for span in spans:
+            names = cells.get((level, span), [])[::-1]
+            for place, name in enumerate(names):
+                line, turn = divmod(place, IN_A_CELL)
+                offset = (min(IN_A_CELL, len(names) - line * IN_A_CELL) - 1) / 2 - turn
+                kind = "end" if name in ("input", "logits") else "head" if name[0] == "a" else "mlp"
+                label = short(name).replace("MLP ", "m")
+                box = _box(f"{name}@{graph.spans[span]}", label, kind, middle[span] + CELL * offset, y + 0.55 * line)
+                nodes.append(box | {"node": name})
+                lines = max(lines, line + 1)
+        y += 0.3 + 0.55 * lines
+    ends = [(edge, *(f"{name}@{graph.spans[span]}" for name, span in both), port) for edge, *both, port in links]
+    columns = [
+        {
+            "label": graph.spans[x],
+            "text": _clipped(span_tokens[x]) if span_tokens else "",
+            "x": round(middle[x]),
+            "y": round(ROW * y),
+        }
+        for x in spans
+    ]
+    return _joined(nodes, ends, rows, width + 10, ROW * (y + 0.6)) | {"positions": columns}
+
+
+def _level(node: str, n_layers: int) -> int:
+    return {"input": -1, "logits": n_layers}[node] if node in ("input", "logits") else int(node[1:].partition(".")[0])
+
+
+def _port(receiver: str) -> str:
+    return receiver[-2] if receiver.endswith(">") else ""
+
+
+def _clipped(text: str) -> str:
+    text = text.strip(" ").replace("\n", "⏎")
+    return text if len(text) <= 11 else f"{text[:10]}…"
 
 
 def lay_out_features(effects: Mapping[str, float], edges: Sequence[str]) -> Drawing:

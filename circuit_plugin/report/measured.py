@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..evaluation.verdict import Verdict, completeness, verdict
+from ..explaining.explanation import Explanation
 from ..graph import Circuit
 from ..graph.storage import read_header
 
@@ -31,6 +32,11 @@ class Measured:
     def completeness(self) -> tuple[bool, str]:
         """Whether the circuit is also all that carries it, and a sentence on that."""
         return completeness(self.passed, self.data["knocked_out"], self.data.get("random_knocked_out", []))
+
+    @property
+    def explanation(self) -> Explanation | None:
+        """None if there were no gradients, or the study is from a release that explained nothing."""
+        return Explanation(self.data["explanation"]) if self.data.get("explanation") else None
 
     @property
     def drawn_sizes(self) -> int:

@@ -43,12 +43,12 @@ def render(template: str, **values: Any) -> str:
 
 
 def circuit_page(measured: Measured) -> str:
-    study = measured.data
+    study, about = measured.data, measured.explanation
     result, edges, (graph, found) = study["result"], study["edges"], read_header("study", study)
     columns = {"effect": "Effect", "score": "Score"} if edges["effect"] != edges["score"] else {"score": "Score"}
     columns = {key: name for key, name in (columns | EXTRA_COLUMNS).items() if edges.get(key)}
     view = {
-        **lay_out_edges(Circuit.from_edges(graph, edges["name"])),
+        **lay_out_edges(Circuit.from_edges(graph, edges["name"]), study.get("span_tokens", ())),
         "edges": {key: _short(edges[key]) for key in ("name", "sizes", "effect", *columns)},
         "strengths": strengths(edges["effect"], len(edges["name"])),
         "columns": list(columns.items()),
@@ -57,6 +57,7 @@ def circuit_page(measured: Measured) -> str:
         "start": measured.leading_size,
         "attention": study["attention"],
         "cards": {},
+        "about": _rounded(about.data["nodes"]) if about is not None else {},
         "nodeEffects": {},
     }
     exact = None
@@ -78,6 +79,7 @@ def circuit_page(measured: Measured) -> str:
         pairs=pairs_tested(found, result["provenance"]),
         curves=size_curves(study["curve"], result, study["random"], "edges"),
         exact=exact,
+        about=about,
         methods=methods_paragraph(found, result["provenance"], size, "edge"),
     )
 
@@ -101,6 +103,7 @@ def feature_page(circuit: FeatureCircuit, result: dict[str, Any]) -> str:
         "faintest": [faintest(sum(mask >> bit & 1 for mask in members)) for bit in range(len(sizes))],
         "start": len(sizes) - 1,
         "attention": None,
+        "about": {},
         "cards": {name: vars(card) for name, card in cards.items() if card},
         "nodeEffects": {name: [effect, masks[name]] for name, effect in circuit.effects.items()},
     }
@@ -131,6 +134,12 @@ def _size_line(point: dict[str, Any], noun: str) -> str:
 
 def _short(values: list[Any] | None) -> list[Any] | None:
     return values and [float(f"{value:.4g}") if isinstance(value, float) else value for value in values]
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    return [*map(_rounded, value)] if isinstance(value, list) else _short([value])[0]  # type: ignore[index]
 
 
 def write_feature_report(circuit: FeatureCircuit, evaluation: dict[str, Any], folder: Path) -> None:

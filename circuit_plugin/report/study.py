@@ -26,6 +26,7 @@ MULTIPLES = (1 / 10, 1 / 5, 1 / 3, 2 / 3, 5 / 3, 10 / 3)
 """The sizes on the curve, beside the circuit's own."""
 CURVE_PAIRS, CONTROL_PAIRS, EFFECT_PAIRS, RANDOM_CIRCUITS = 128, 48, 16, 3
 MOST_EDGES, MOST_HEADS, QUERIES, KEYS = 6000, 400, 20, 200
+EXPLAINED_PAIRS = 24
 EXACT_EDGES, RESAMPLES = 50, 10
 
 
@@ -37,7 +38,9 @@ class Study(Measured):
 
     def _repr_html_(self) -> str:
         style = "width:100%;height:900px;border:0"
-        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(self.html())}"></iframe>'
+        return (
+            f'<iframe sandbox="allow-scripts allow-downloads" style="{style}" srcdoc="{escape(self.html())}"></iframe>'
+        )
 
     def save(self, folder: PathLike) -> Path:
         """Write study.json and report.html, and give the latter's path."""
@@ -69,7 +72,8 @@ def study(
         edges: A ranking, or a circuit.
         circuit: The circuit to lead with, or its number of edges. The default is the ranking's own.
             Its result on `test`, if you have one, saves measuring it again.
-        extras: The costly parts: "minimality", "stability" (which needs `train`), "exact" and "mib".
+        extras: The costly parts: "minimality", "stability" (which needs `train`), "exact", "mib", and
+            "explain", which explains the circuit as `explain` does, and not more roughly on fewer pairs.
         settings: As for `evaluate`.
     """
     from ..evaluation.evaluate import experiment_for, measure, with_unrelated
@@ -82,6 +86,9 @@ def study(
         raise InputError("stability runs the method again. Give a ranking that `discover` made, and its `train` pairs.")
     if "mib" in extras and not isinstance(edges, Ranking):
         raise InputError("mib needs a ranking of every edge. Give the ranking, with this circuit as circuit=.")
+    if chosen.graph.spans and "task" not in chosen.provenance:
+        placed = experiment_for(model, test, [chosen], settings).graph
+        edges, chosen = edges.on(placed) if isinstance(edges, Circuit) else edges, chosen.on(placed)
     size = max(len(chosen), chosen.provenance.get("edges_asked") or 0)
     # Edges without scores stand in no order, so their first few are no circuit worth measuring.
     scored = edges.scores is not None
@@ -105,10 +112,14 @@ def study(
             **header("study", chosen.graph, chosen.provenance),
             "result": result.to_dict(),
             "curve": [each.figures() for each in curve],
+            "span_tokens": _span_tokens(experiment),
             "curve_pairs": len(sample.examples),
             **_controls(experiment, chosen),
             "worst": _worst(experiment, result),
             "attention": _attention(experiment, listed),
+            "explanation": _explanation(
+                experiment, chosen, listed, result.faithfulness is not None, "explain" in extras
+            ),
         }
         columns = {
             "score": _scores(edges)[listed.indices] if scored else None,
@@ -181,9 +192,9 @@ def _attention(experiment: Experiment, listed: Circuit) -> dict[str, Any] | None
 
     senders = dict.fromkeys(listed.graph.senders[sender] for sender in listed.graph.ends(listed.indices)[1])
     names = [name for name in senders if ".h" in name][:MOST_HEADS]
-    if not names or listed.graph.attention_inputs != "head":  # Reading a pattern takes a v for each head.
+    if not (found := names and experiment.model.gradients and attention(experiment, names, QUERIES, KEYS)):
         return None
-    patterns = attention(experiment, [tuple(map(int, name[1:].split(".h"))) for name in names], QUERIES, KEYS)  # type: ignore[misc]
+    names, patterns = list(found), np.stack(list(found.values()))
     # Tokens that share a character are one key, with their attention added up, and one query: the last of them.
     first = experiment.examples[0]
     groups = joined(experiment.model.tokenizer, first["clean"][: first["positions"][0] + 1][-KEYS:])
@@ -193,6 +204,40 @@ def _attention(experiment: Experiment, listed: Circuit) -> dict[str, Any] | None
     return {
         "tokens": [text for text, _, _ in groups],
         "heads": dict(zip(names, (100 * patterns).round().astype(int).tolist(), strict=True)),
+    }
+
+
+def _span_tokens(experiment: Experiment) -> list[str]:
+    """For each of the graph's spans, its text in the first prompt."""
+    first, tokenizer = experiment.examples[0], experiment.model.tokenizer
+    return [
+        tokenizer.decode([token for token, own in zip(first["clean"], first["spans"], strict=True) if own == span])
+        for span in range(len(experiment.graph.spans))
+    ]
+
+
+def _explanation(
+    experiment: Experiment, chosen: Circuit, listed: Circuit, present: bool, in_full: bool
+) -> dict[str, Any] | None:
+    """With the nodes that the page can show, or that have a role. None where there are no gradients."""
+    from ..explaining.explain import MOST_PATCHED, PAIRS
+    from ..explaining.measuring import measure_nodes
+    from ..tasks.metrics import NO_GRADIENT
+
+    if not experiment.model.gradients:
+        return None
+    try:
+        if in_full:
+            return measure_nodes(experiment.finest(), chosen, PAIRS, MOST_PATCHED)
+        few = experiment.finest().sample(EXPLAINED_PAIRS, 0)
+        data = measure_nodes(few, chosen, EXPLAINED_PAIRS, 0, present)
+    except InputError as error:
+        if NO_GRADIENT in str(error):
+            return None
+        raise
+    shown = set(listed.nodes)
+    return data | {
+        "nodes": {name: x for name, x in data["nodes"].items() if name in shown or x["in_circuit"] or x["roles"]}
     }
 
 

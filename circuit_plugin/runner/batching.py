@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 LEAST_ROWS = 4
+CHUNK_TOKENS = 64
+"""Of linear attention."""
 
 if TYPE_CHECKING:
     T = TypeVar("T")
@@ -30,8 +32,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Sizes(TypedDict):
     per_token: int
     per_pattern_cell: int
+    per_chunk: int
     per_answer: int
-    """The bytes that the work needs for each token, each pair of a prompt's tokens, and each scored position."""
+    """The bytes that the work needs for each token, pair of a prompt's tokens, chunk, and scored position."""
     batch_size: int | None
 
 
@@ -43,12 +46,13 @@ class Batcher:
 
     def __init__(self, net: Network, setup: Sizes, budget: float, limit: float) -> None:
         self.net, self.budget, self.limit, self.most_pairs = net, budget, limit, setup["batch_size"]
-        self.per_token, self.per_answer = setup["per_token"], setup["per_answer"]
+        self.per_token, self.per_chunk, self.per_answer = setup["per_token"], setup["per_chunk"], setup["per_answer"]
         self.per_pattern_cell = 0 if net.fuses_attention else setup["per_pattern_cell"]
 
     def cost(self, example: Example) -> int:
         tokens = max(len(example["clean"]), len(example["corrupted"] or ()))
-        return tokens * (self.per_token + tokens * self.per_pattern_cell) + len(example["positions"]) * self.per_answer
+        attention = tokens**2 * self.per_pattern_cell + -(-tokens // CHUNK_TOKENS) * self.per_chunk
+        return tokens * self.per_token + attention + len(example["positions"]) * self.per_answer
 
     def map(
         self,

@@ -25,7 +25,7 @@ from ..tasks.metrics import METRICS, Metric, find_metric, mistakes
 from ..tasks.task import Pair, Task
 from .call import Call
 from .means import add_up, averaged, refuse_own_values
-from .memory import pattern_bytes, token_bytes
+from .memory import chunk_bytes, pattern_bytes, token_bytes
 from .resume import SavedStates
 from .spelling import plain_scores, refuse_unlikely_spelling
 
@@ -141,6 +141,13 @@ class Experiment:
         smaller.examples = [self.examples[index] for index in indices]
         return smaller
 
+    def finest(self) -> Experiment:
+        """The same experiment on the finest graph, without positions."""
+        other = self.subset([])
+        other.graph = self.graph.finest
+        other.examples = [example | {"spans": [0] * len(example["spans"])} for example in self.examples]
+        return other
+
     def __enter__(self) -> Experiment:
         self.host = self.model.host(self.identity["weights"]).__enter__()
         return self
@@ -166,6 +173,7 @@ class Experiment:
             "cache": self.activations,
             "per_token": per_token or token_bytes(self.graph, self.config, gradients),
             "per_pattern_cell": pattern_bytes(self.graph, gradients),
+            "per_chunk": chunk_bytes(self.graph, self.config, gradients),
             "per_answer": 24 * self.config.get_text_config().vocab_size,
             "memory": self.memory,
             "batch_size": self.batch_size,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from .batching import CHUNK_TOKENS
+
 if TYPE_CHECKING:
     from ..graph import Graph
 
@@ -50,6 +52,16 @@ def _mlp_values(text: Any) -> float:
 def pattern_bytes(graph: Graph, gradients: bool) -> int:
     """What each pair of a prompt's tokens adds, where attention is not one fused kernel."""
     return 4 * graph.n_heads * (2 * graph.n_layers * gradients + 3)
+
+
+def chunk_bytes(graph: Graph, config: Any, gradients: bool) -> int:
+    """What linear attention adds for each chunk of a prompt, to whose end it pads."""
+    text = config.get_text_config()
+    if not (heads := getattr(text, "linear_num_value_heads", None)):
+        return 0
+    keys, values = text.linear_key_head_dim, text.linear_value_head_dim
+    layer = heads * (CHUNK_TOKENS * (8 * keys + 6 * values + 6 * CHUNK_TOKENS) + 3 * keys * values)
+    return 4 * layer * (1 + gradients * text.layer_types.count("linear_attention"))
 
 
 def search_bytes(graph: Graph, config: Any) -> int:

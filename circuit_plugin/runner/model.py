@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import torch
+import xxhash
+
 from ..engine.network import Network
 from ..engine.nnsight_internals import has_edits, module_of
 from ..engine.selfcheck import fault_of
@@ -87,7 +90,17 @@ class RunnableModel:
 
     def identity(self) -> ModelIdentity:
         """What a result records about the model. The weights are hashed afresh: they may have been trained."""
-        return self._identity(str(self.module.dtype).removeprefix("torch."), weights_digest(self.module))
+        digest = weights_digest(self.module)
+        if any(hooks for _, hooks in self._structure()):
+            digest = xxhash.xxh3_128_hexdigest(digest.encode() + self._sample_output())
+        return self._identity(str(self.module.dtype).removeprefix("torch."), digest)
+
+    def _sample_output(self) -> bytes:
+        """What a hook does, such as steering, is in no weight."""
+        ids = torch.linspace(0, self.module.config.get_text_config().vocab_size - 1, 10).long()[None, 1:-1]
+        with self.engine() as net:
+            logits = net.trace(ids, lambda: net.model.output.logits, unembed=True)
+        return logits.float().cpu().numpy().tobytes()
 
     def _identity(self, dtype: str, weights: str) -> ModelIdentity:
         return {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from inspect import getclosurevars, isfunction
 from io import BytesIO
 from pathlib import Path
 from pickle import PicklingError
@@ -81,6 +82,7 @@ def _feed(digest: Any, value: Any) -> None:
 def _closure(function: Any) -> bytes:
     """What a user's function holds besides its code. If that cannot be told, no other run will match."""
     try:
-        return cloudpickle.dumps(function)
+        # A function that can be imported is pickled by its name alone.
+        return cloudpickle.dumps((function, getclosurevars(function).globals if isfunction(function) else None))
     except (TypeError, PicklingError):
         return uuid4().bytes

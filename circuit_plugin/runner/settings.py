@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypedDict
 
+from ..errors import choose
+
 if TYPE_CHECKING:
     from ..files import PathLike
     from ..tasks.metrics import MetricFunction
@@ -29,4 +31,10 @@ class Settings(RunSettings, total=False):
     granularity: str
     """One of qkv (heads with separate inputs), head or layer."""
     positions: str | None
-    """With token or span, an edge has a score for each position or named span."""
+    """With token, span or span[-1], an edge has a score for each position or named span."""
+
+
+def check_settings(settings: RunSettings) -> RunSettings:
+    for name in settings:
+        choose("option", name, RunSettings.__annotations__)
+    return settings

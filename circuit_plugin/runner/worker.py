@@ -116,6 +116,17 @@ class Worker:
             self.advance(len(indices) * (self.team.size if self.team else 1))
             yield indices, result
 
+    def stretches(
+        self, state: State, count: int, at_once: int, work_for: Callable[[slice], Callable[[list[Example]], T]]
+    ) -> Iterator[tuple[slice, T]]:
+        """As `map`, for `count` tests that each need every pair. It goes over the pairs for a few tests at a time."""
+        while (first := int(state.get("tests", 0))) < count:
+            # A run that is resumed on another host finishes the stretch that it was in.
+            part = slice(first, int(state.setdefault("until", min(count, first + at_once))))
+            for _, result in self.map(state, work_for(part)):
+                yield part, result
+            state.update(tests=state.pop("until"), pairs=0)
+
     def stored(self, batch: Batch) -> list[Tensor] | None:
         """The senders' ablated outputs, unless they take a run of the model."""
         if not self.real:

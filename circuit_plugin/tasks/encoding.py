@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import InputError, choose, listing
+from ..graph.positions import KINDS, parts
 from .chat import DATE, ChatTemplateError
 from .encoder import Encoder, UnusableError
 from .example import Encoded, count_unequal
@@ -25,13 +26,13 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
     if ablation == "corrupted" and task.pairs and not any(pair.corrupted for pair in task):
         raise InputError(f"{task.name} has no corrupted prompts. Add them, or choose the ablation 'mean'.")
     if positions is not None:
-        choose("kind of positions", positions, ("token", "span"))
+        choose("kind of positions", positions, KINDS)
 
     encoder = Encoder(task, tokenizer, config.get_text_config(), metric, ablation == "corrupted")
     encoder.check_ids()
     if task.chat_options and not task.chat and all(isinstance(pair.clean, str) for pair in task):
         raise InputError(f"chat_options has no effect on the plain prompts of {task.name}. Add chat=True (--chat).")
-    result = Encoded(spans=_span_names(task) if positions == "span" else (), notes=list(task.notes))
+    result = Encoded(spans=() if positions in (None, "token") else _span_names(task), notes=list(task.notes))
     for number, pair in enumerate(task):
         if number % PAIRS_AT_ONCE == 0:
             encoder.tokenise_ahead(task.pairs[number : number + PAIRS_AT_ONCE])
@@ -46,6 +47,8 @@ def encode(task: Task, tokenizer: Any, config: Any, metric: Metric, ablation: st
         result.notes.append(f"the chat template asks for today's date, and is always given {result.chat_date}")
     if positions == "token":
         _number_positions(result, task)
+    elif positions == "span[-1]":
+        _divide_spans(result, task)
     repeats = len(task) - len({(pair.clean, pair.corrupted, pair.answer, pair.wrong_answer) for pair in task})
     if repeats:
         result.notes.append(
@@ -104,3 +107,15 @@ def _number_positions(result: Encoded, task: Task) -> None:
     for example in result.examples:
         example["spans"] = list(range(lengths[0]))
     result.spans = tuple(map(str, range(lengths[0] if lengths else 0)))
+
+
+def _divide_spans(result: Encoded, task: Task) -> None:
+    """Make the last token of each named span a span of its own."""
+    whole = result.spans
+    result.spans = tuple(part for name in whole for part in (parts(name) if name in task.spans else [name]))
+    for example in result.examples:
+        names = [whole[span] for span in example["spans"]]
+        example["spans"] = [
+            result.spans.index(parts(name)[name != following] if name in task.spans else name)
+            for name, following in zip(names, [*names[1:], None], strict=True)
+        ]

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     type MetricFunction = Callable[[Float[Tensor, "answer vocab"], Target], Float[Tensor, "answer"]]
 
 
+NO_GRADIENT = "has no gradient. Use it to evaluate, not to discover."
+
+
 class Target:
     """What logits are scored against. Each tensor has the logits' shape."""
 
@@ -93,7 +96,7 @@ class Metric:
                 "Return a tensor with one value for each row."
             )
         if logits.requires_grad and torch.is_grad_enabled() and not values.requires_grad:
-            raise InputError(f"The metric {self.name} has no gradient. Use it to evaluate, not to discover.")
+            raise InputError(f"The metric {self.name} {NO_GRADIENT}")
         return values.to(logits.dtype)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from ..errors import InputError, choose, flag, listing, whole_number
+from ..graph.display import SHOWN_ROWS, html_table
 from ..graph.provenance import SplitStep, TaskRecord
 
 if TYPE_CHECKING:
@@ -96,6 +97,19 @@ class Task:
 
     def __repr__(self) -> str:
         return f"Task({self.name!r}, {len(self):,} pairs)"
+
+    def _repr_html_(self) -> str:
+        import pyarrow as pa
+
+        def text(prompt: str | Messages | None) -> str | None:
+            return prompt if isinstance(prompt, str | None) else " ".join(f"[{role}] {said}" for role, said in prompt)
+
+        rows = [
+            {"row": x.row, "clean": text(x.clean), "corrupted": text(x.corrupted)}
+            | {name: listing(map(repr, getattr(x, name)), 4) for name in ("answer", "wrong_answer")}
+            for x in self.pairs[:SHOWN_ROWS]
+        ]
+        return html_table(repr(self), pa.Table.from_pylist(rows), min(len(self), SHOWN_ROWS))
 
     @property
     def default_ablation(self) -> str:

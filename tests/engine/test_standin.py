@@ -29,7 +29,7 @@ def test_results_are_the_cpus(figures):
 
 
 def test_the_peak_keeps_to_the_budget(figures):
-    shares = {name: x["peak"] / x["budget"] for name, x in (runs(figures) | {"learned": figures["learned"]}).items()}
+    shares = {name: x["peak"] / x["budget"] for name, x in figures.items() if isinstance(x, dict) and "budget" in x}
     assert {name: share for name, share in shares.items() if share > 1.25} == {}
 
 

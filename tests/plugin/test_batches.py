@@ -48,7 +48,11 @@ def test_batches_keep_to_the_budget_and_cover_each_pair_once(seed):
     rng = np.random.default_rng(seed)
     examples = [{"clean": [0] * length, "corrupted": None, "positions": []} for length in rng.integers(1, 60, 50)]
     net = SimpleNamespace(fuses_attention=True, thrift=Thrift())
-    batches = list(Batcher(net, {"batch_size": None, "per_token": 1, "per_answer": 0}, 100, 100).map(examples, list))
+    batches = list(
+        Batcher(net, {"batch_size": None, "per_token": 1, "per_chunk": 0, "per_answer": 0}, 100, 100).map(
+            examples, list
+        )
+    )
     assert sorted(index for indices, _ in batches for index in indices) == list(range(50))
     assert all(sum(len(example["clean"]) for example in batch) <= 100 for _, batch in batches)
 

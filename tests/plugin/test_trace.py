@@ -199,3 +199,24 @@ def test_misuse_is_explained():
     with pytest.raises(InputError, match=r"have \[9\] tokens and the baseline's \[3\]"):  # noqa: SIM117
         with model.trace(PROMPT):
             model.apply_circuit(cp.Circuit.full(model), baseline)
+
+
+@pytest.mark.parametrize("family", ["gemma4-small", "gemma4-experts"])
+def test_a_native_edit_inside_gemma4s_mlp_composes_with_a_circuit(family):
+    model, task = tiny.model(family), tiny.task(1)
+    circuit, baseline = tiny.random_circuit(model.graph, 0.6, 1), model.baseline(task)
+    with model.trace(baseline.clean):
+        model.apply_circuit(circuit, baseline)
+        model.model.layers[1].mlp.output = model.model.layers[1].mlp.output * torch.arange(24)
+        found = model.output.logits.save()
+    edited, edges = cp.load(tiny.module(family), tokenizer=model.tokenizer), set(circuit.edges)
+    edited.module.model.layers[1].mlp.down_proj.weight.data *= torch.arange(24)[:, None]
+    ablated = slow.ablated_outputs(model, task, task[0], "corrupted")
+    expected, _ = slow.run(edited, slow.ids(model, task[0].clean), lambda u, v: float(f"{u}->{v}" in edges), ablated)
+    assert_close(found[0], expected, atol=1e-3, rtol=0)
+
+
+def test_an_input_that_is_no_one_tensor_is_refused():
+    model = tiny.model("gemma4-small")
+    with pytest.raises(InputError, match="an embedding for each layer"), model.trace(PROMPT):
+        model.node("input").output.save()

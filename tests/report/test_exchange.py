@@ -15,7 +15,7 @@ from matplotlib.colors import to_hex
 import circuit_plugin as cp
 from circuit_plugin.cli.summary import out
 from circuit_plugin.graph.loading import as_circuit
-from circuit_plugin.report.picture import HURTS
+from circuit_plugin.picture import HURTS
 
 import planted
 import tiny

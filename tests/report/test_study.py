@@ -87,7 +87,7 @@ def test_attention_equals_the_models_own(family):
     eager, task = tiny.module(family), tiny.task(1, seed=2)
     eager.set_attn_implementation("eager")
     with Experiment(cp.load(eager, tokenizer=tiny.tokenizer()), task) as experiment:
-        found = attention(experiment, [(0, 1), (1, 3)], 4)
+        found = np.stack([*attention(experiment, ["a0.h1", "a1.h3"], 4, 100).values()])
     expected = eager(torch.tensor([experiment.examples[0]["clean"]]), output_attentions=True).attentions
     np.testing.assert_allclose(found, torch.stack([expected[0][0, 1, -4:], expected[1][0, 3, -4:]]).detach(), atol=1e-5)
 

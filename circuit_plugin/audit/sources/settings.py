@@ -62,7 +62,7 @@ class FeatureCircuit(_Table):
     nodes: Count = 200
     threshold: Annotated[float, Field(gt=0)] | None = None
     method: Literal["ig", "attribution"] = "ig"
-    positions: Literal["token", "span"] | None = None
+    positions: Literal["token", "span", "span[-1]"] | None = None
     pairs: Count = 100
     texts: str | None = None
     annotations: str | None = None

@@ -3,7 +3,7 @@ const byId = (id) => document.getElementById(id);
 const view = JSON.parse(byId("view").textContent);
 const { edges, attention } = view;
 const COLOURS = { helps: [31, 111, 178], hurts: [209, 73, 91], plain: [107, 114, 128] };
-const state = { size: view.start, chosen: null, query: "", sort: null, descending: true, hidden: new Set() };
+const state = { size: view.start, chosen: null, typed: "", query: "", words: [], sort: null, descending: true, hidden: new Set() };
 
 function make(tag, attributes = {}, ...children) {
   const inSvg = tag.startsWith("svg:");
@@ -23,8 +23,26 @@ const inSize = (sizes) => (sizes >> state.size) & 1;
 const effectOf = (link) => edges.effect?.[link.edge];
 const shownLinks = () => view.links.filter((link) => inSize(edges.sizes[link.edge]) && !state.hidden.has(link.port));
 const labelOf = (name) => view.cards[name]?.label ?? "";
-const matches = (text) => state.query !== "" && text.toLowerCase().includes(state.query);
-const isFound = (node) => [node.name, node.label, labelOf(node.name)].some(matches);
+const plain = (name) => name.split("@")[0];
+const rolesOf = (name) => Object.keys(view.about[plain(name)]?.roles ?? {});
+// However a head or an MLP is typed: 9.9, L9H9, (9, 9), head 9-9, layer 9 head 9, MLP 3.
+const spelt = (text) => text.toLowerCase()
+  .replace(/(?<![\w.@])\(?(?:heads?\s*|l(?:ayer)?\s*|a)?(\d+)(?:[\s.,_-]*h(?:ead)?\s*|\s*[.,_-]\s*)(\d+)\)?/g, "a$1.h$2")
+  .replace(/\b(?:mlp[\s._-]*|m\s+)(\d+)/g, "m$1")
+  .replace(/\s*(?:->|→|=>|\bto\b)\s*/g, "->");
+// A number matches whole, so that a9.h1 does not find a9.h10.
+const matches = (text) => state.query !== "" && text.toLowerCase().split(state.query).slice(1).some((rest) => !(/\d$/.test(state.query) && /^\d/.test(rest)));
+const isRole = (name) => state.words.length > 0 && rolesOf(name).some((role) => state.words.every((word) => role.includes(word)));
+const isNamed = (name) => [name, labelOf(name)].some(matches) || isRole(name) || (state.typed !== "" && labelOf(name).toLowerCase().includes(state.typed));
+const isFound = (node) => isNamed(node.name) || matches(node.label);
+
+function search(text) {
+  const typed = text.trim().toLowerCase();
+  // The stems of a role's words, so that "name movers" and "duplicate-token heads" find theirs.
+  const words = typed.split(/[\s-]+/).filter((word) => word && !/^(heads?|name)$/.test(word)).map((word) => word.replace(/(ers?|ors?|ing|ion|s)$/, "") || word);
+  Object.assign(state, { typed, query: spelt(typed), words: words.every((word) => word.length > 2) ? words : [], chosen: null });
+  render();
+}
 
 function choose(name) {
   state.chosen = state.chosen === name ? null : name;
@@ -79,10 +97,12 @@ function drawCircuit(links, effects) {
   const narrowed = state.chosen !== null || state.query !== "";
   const near = new Set([...focus, ...links.filter(isLit).flatMap((link) => [link.source, link.target])]);
   // The embedding and the first MLP carry nearly everything, and would leave every other box pale.
-  const most = Math.max(1e-30, ...[...effects].filter(([name]) => !["input", "m0"].includes(name)).map(([, x]) => Math.abs(x)));
+  const most = Math.max(1e-30, ...[...effects].filter(([name]) => !["input", "m0"].includes(plain(name))).map(([, x]) => Math.abs(x)));
   const ports = Map.groupBy(links, (link) => link.target);
   byId("drawing").replaceChildren(
     ...view.rows.map((row) => make("svg:text", { class: "row", x: 8, y: row.y }, row.label)),
+    ...(view.positions ?? []).flatMap(({ x, y, text, label }) => [
+      make("svg:text", { class: "position", x, y }, text), make("svg:text", { class: "position row", x, y: y + 15 }, label)]),
     ...links.toSorted((a, b) => view.strengths[a.edge] - view.strengths[b.edge]).map((link) => drawLink(link, narrowed ? isLit(link) : null, view.faintest[state.size])),
     ...view.nodes.filter((node) => effects.has(node.name)).map((node) => {
       const share = node.kind === "end" ? 0 : Math.min(1, Math.abs(effects.get(node.name)) / most) ** 0.7;
@@ -97,7 +117,8 @@ function hint(name) {
   const card = view.cards[name];
   if (card && !card.label && !card.passages.length) return [];
   if (card) return card.label ? [card.label] : ["on ", ...[...new Set(card.passages.map((x) => x.token))].slice(0, 3).flatMap((text) => [token(text), " "])];
-  const row = attention?.heads[name]?.at(-1);
+  if (rolesOf(name).length) return [rolesOf(name).join(", ")];
+  const row = attention?.heads[plain(name)]?.at(-1);
   if (!row) return [];
   const best = row.indexOf(Math.max(...row.slice(1)), 1);
   return row[best] >= 15 ? ["looks at ", token(attention.tokens[best]), ` ${row[best]}%`] : [];
@@ -118,7 +139,7 @@ function ranked(title, items) {
 }
 
 function pattern(name) {
-  const rows = attention?.heads[name];
+  const rows = attention?.heads[plain(name)];
   if (!rows) return [];
   const queries = attention.tokens.slice(-rows.length);
   const cell = (share) => make("td", { title: `${share}%`, style: `background:${tint(COLOURS.helps, Math.sqrt(share / 100))}` });
@@ -129,6 +150,24 @@ function pattern(name) {
       ...rows.map((row, place) => make("tr", {}, make("th", {}, short(queries[place])), ...row.map(cell))),
       make("tr", {}, make("th"), ...attention.tokens.map((text) => make("th", { class: "key" }, short(text))))),
   ];
+}
+
+function account(name) {
+  const node = view.about[plain(name)];
+  if (!node) return [];
+  const line = (title, ...parts) => make("tr", {}, make("th", {}, title), make("td", {}, ...parts));
+  const places = (values, show) => Object.entries(values).map(([place, value]) => `${place} ${show(value)}`).join(", ");
+  const tokens = (texts) => texts.flatMap((text) => [token(text), " "]);
+  const behind = (figures) => figures.map((x) => `${x.figure} ${x.value.toFixed(2)} (${x.threshold < 0 ? "≤" : "≥"} ${x.threshold})`).join("; ");
+  const scores = Object.entries(node.scores).filter(([, value]) => Math.abs(value) >= 0.05);
+  return [make("table", { class: "account" },
+    ...Object.entries(node.roles).map(([role, figures]) => line("Role", make("b", {}, role), `: ${behind(figures)}`)),
+    line("Direct effect", signed(node.direct_effect)),
+    line("Total effect", signed(node.total_effect), node.is_patched ? "" : ", estimated"),
+    line("Matters at", places(node.where, signed)),
+    ...(node.attends_from ? [line("Attends", `from ${node.attends_from} to ${places(node.attends_to, (x) => `${Math.round(100 * x)}%`) || "no one place"}`)] : []),
+    ...(node.promotes ? [line("Promotes", ...tokens(node.promotes)), line("Suppresses", ...tokens(node.suppresses))] : []),
+    ...(scores.length ? [line("Scores", scores.map(([score, value]) => `${score} ${value.toFixed(2)}`).join(", "))] : []))];
 }
 
 function card(name) {
@@ -151,10 +190,10 @@ function drawPanel(links, effects) {
     const back = make("a", { click: () => choose(name) }, "show all");
     const effect = name in view.nodeEffects ? [make("p", {}, `Its effect on the metric is ${signed(effects.get(name))}.`)] : [];
     const lists = [ranked("Reads from", ends("target", "source", name)), ranked("Writes to", ends("source", "target", name))];
-    return byId("panel").replaceChildren(make("h3", {}, `${name} `, make("small", {}, back)), ...effect, ...card(name), ...pattern(name), ...lists.flat());
+    return byId("panel").replaceChildren(make("h3", {}, `${name} `, make("small", {}, back)), ...effect, ...account(name), ...card(name), ...pattern(name), ...lists.flat());
   }
-  const writers = hinted(ends("target", "source", "logits"));
-  const others = [...effects].filter(([node, effect]) => effect && node !== "input" && !writers.some((item) => item.name === node));
+  const writers = hinted(ends("target", "source", view.nodes.findLast((node) => plain(node.name) === "logits")?.name));
+  const others = [...effects].filter(([node, effect]) => effect && plain(node) !== "input" && !writers.some((item) => item.name === node));
   byId("panel").replaceChildren(
     ...ranked("What writes the answer", writers),
     ...ranked("The strongest other nodes", hinted(others.sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).map(([node, effect]) => ({ name: node, effect })))),
@@ -164,7 +203,8 @@ function drawPanel(links, effects) {
 }
 
 function drawTable(links) {
-  const wanted = (link) => (state.chosen ? [link.source, link.target].includes(state.chosen) : !state.query || [edges.name[link.edge], labelOf(link.source), labelOf(link.target)].some(matches) || view.nodes.some((node) => [link.source, link.target].includes(node.name) && matches(node.label)));
+  const found = new Set(view.nodes.filter(isFound).map((node) => node.name));
+  const wanted = (link) => (state.chosen ? [link.source, link.target].includes(state.chosen) : !state.query || matches(edges.name[link.edge]) || found.has(link.source) || found.has(link.target));
   const numbers = [...new Set(links.filter(wanted).map((link) => link.edge))];
   const values = edges[state.sort];
   if (values) {
@@ -212,7 +252,7 @@ function enableZoom(svg) {
 }
 
 byId("size").oninput = (event) => { state.size = Number(event.target.value); render(); };
-byId("search").oninput = (event) => { Object.assign(state, { query: event.target.value.trim().toLowerCase(), chosen: null }); render(); };
+byId("search").oninput = (event) => search(event.target.value);
 for (const box of document.querySelectorAll("[data-port]")) {
   box.onchange = () => { state.hidden[box.checked ? "delete" : "add"](box.dataset.port); render(); };
 }

@@ -7,6 +7,8 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 HELPS, HURTS, PLAIN, INK = "#1f6fb2", "#d1495b", "#6b7280", "#1f2937"
+DASHES: dict[str, Any] = {"q": (0, (4, 2)), "k": (0, (1, 1.5)), "v": "solid", "": "solid"}
+"""For lines into each kind of input."""
 # Text is never read as mathematics, and the same figure gives the same bytes.
 STYLE: Any = {
     "text.parse_math": False,

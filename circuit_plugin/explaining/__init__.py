@@ -1,0 +1,1 @@
+"""What a circuit's parts do: patch maps, the logit lens, backups, and roles, each from measurements."""

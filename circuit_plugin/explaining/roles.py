@@ -1,0 +1,47 @@
+"""A node's roles, each from a measured figure and a threshold. docs/explaining.md says what the figures are."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypedDict
+
+
+class Evidence(TypedDict):
+    figure: str
+    value: float
+    threshold: float
+
+
+class Rule(NamedTuple):
+    group: str
+    """What its nodes are called together."""
+    needs: dict[str, float]
+    """The least value of each figure or, for a negative one, the highest."""
+
+
+RULES = {
+    "mover": Rule("movers", {"copying": 0.5, "direct share": 0.03}),
+    "suppressor": Rule("suppressors", {"copy suppression": 0.5, "direct share": -0.03}),
+    "answer promotion": Rule("answer promoters", {"promotes the answer": 0.3, "direct share": 0.03}),
+    "induction": Rule("induction heads", {"induction": 0.4, "induction here": 0.2}),
+    "duplicate token": Rule("duplicate-token heads", {"duplicate token": 0.3, "duplicate token here": 0.2}),
+    "previous token": Rule("previous-token heads", {"previous token": 0.4, "previous token here": 0.2}),
+    "query steering": Rule("query steerers", {"query steering": 0.03, "share by queries": 0.4}),
+}
+"""A node with several roles is grouped by the first that it plays on the task."""
+
+
+def roles_of(scores: dict[str, float]) -> dict[str, list[Evidence]]:
+    """A figure that ends in "here" is absent where the task's prompts give no occasion for it, and is then waived."""
+    found = {}
+    for role, rule in RULES.items():
+        needs = {name: least for name, least in rule.needs.items() if name in scores or not name.endswith(" here")}
+        if all(name in scores and scores[name] / least >= 1 for name, least in needs.items()):
+            found[role] = [Evidence(figure=name, value=scores[name], threshold=least) for name, least in needs.items()]
+    if "mover" in found:  # It promotes the answer by copying it.
+        found.pop("answer promotion", None)
+    return found
+
+
+def played_here(roles: dict[str, list[Evidence]]) -> str | None:
+    """The first of these roles for which nothing was waived."""
+    return next((role for role, evidence in roles.items() if len(evidence) == len(RULES[role].needs)), None)
