@@ -16,6 +16,7 @@ BENCHMARKS = {
     "shift": "shift",
     "report": "reports",
     **dict.fromkeys(["patch-map", "explain", "induction"], "explaining"),
+    **dict.fromkeys(["relp", "neurons", "graph"], "graphs"),
     "gpu": "gpu",
     "scale": "scale",
 }

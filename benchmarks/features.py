@@ -20,7 +20,7 @@ PREPOSITIONS = ("near", "behind", "beside", "by", "with", "of", "from", "under")
 VERBS = (("is", "are"), ("was", "were"), ("has", "have"), ("does", "do"))
 
 
-def _agreement(model: cp.Model, seed: int) -> tuple[cp.Task, cp.Task]:
+def agreement_pairs(model: cp.Model, seed: int) -> tuple[cp.Task, cp.Task]:
     """200 pairs with one token for each word, so that their positions correspond."""
     pairs = cp.load_task(DATA / "across-a-preposition.toml", size=600, seed=seed).fit(model.tokenizer)
     even = [x for x in pairs if len(model.tokenizer.tokenize(x.clean)) == len(str(x.clean).split())]
@@ -70,7 +70,7 @@ def feature_circuits(*seeds: str) -> Figures:
     """Agreement, with layers 0 and 1 intact. Each seed has its own prompts, sampled text and SAEs."""
     model, runs = cp.load(PYTHIA), []
     for seed in map(int, seeds or "012"):
-        train, test = _agreement(model, seed)
+        train, test = agreement_pairs(model, seed)
         held_out = {str(text) for pair in test.fit(model.tokenizer) for text in (pair.clean, pair.corrupted)}
         with TemporaryDirectory() as folder:
             texts = _sentences(model, held_out, seed)
@@ -108,7 +108,7 @@ def feature_circuits(*seeds: str) -> Figures:
 def feature_speed(size: str = "4096") -> Figures:
     """SAEs of `size` features, with random weights, at the input and at each layer's three sites. 100 pairs."""
     model = cp.load(PYTHIA)
-    train, _ = _agreement(model, 0)
+    train, _ = agreement_pairs(model, 0)
     sites = default_sites(model, kinds=("input", "a", "m", "r"))
     features = cp.attach_saes(model, _untrained(sites, int(size)), train, check=False)
     attribution = ratio(partial(features.rank, train, "attribution", positions="token"), plain_pass(model, train), 3)

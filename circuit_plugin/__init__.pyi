@@ -28,8 +28,11 @@ from .features.circuits.circuit import FeatureRanking as FeatureRanking
 from .features.debiasing.debiased import Debiased as Debiased
 from .features.debiasing.probe import Probe as Probe
 from .features.debiasing.shift import Shift as Shift
+from .features.graphs.building import attribution_graph as attribution_graph
+from .features.graphs.graph import AttributionGraph as AttributionGraph
 from .features.model import FeatureModel as FeatureModel
 from .features.model import attach_saes as attach_saes
+from .features.model import neurons as neurons
 from .features.texts import load_labelled as load_labelled
 from .graph import Circuit as Circuit
 from .graph import Graph as Graph

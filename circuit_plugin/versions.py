@@ -20,7 +20,7 @@ VERSIONS = {
     "mean ablation": 2,
     "position-mean ablation": 2,
     "zero ablation": 1,
-    "feature-circuit": 2,
+    "feature-circuit": 3,
     "shift-review": 1,
     "shift": 1,
     "behaviours": 1,

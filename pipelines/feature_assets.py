@@ -30,7 +30,7 @@ def feature_circuit(partition: Partition, _: dg.AssetExecutionContext) -> dg.Mat
     page = link(partition.audit.output, partition.folder / "features" / "report.html")
     least = min(fit["explained_variance"] for fit in facts["fit"].values())
     shown = {name: facts[name] for name in names}
-    shown["faithfulness of as many residual dimensions"] = facts["neuron_faithfulness"]
+    shown["faithfulness of as many MLP neurons"] = facts["neuron_faithfulness"]
     return _result(outcome, {**shown, "least explained variance": least, "report": page})
 
 

@@ -1,11 +1,18 @@
 import os
 import shutil
+import socket
 import sys
+from functools import partial
 
+import huggingface_hub.constants
+import huggingface_hub.file_download
+import huggingface_hub.hf_api
 import pytest
 import torch
+from transformers.utils.hub import hf_api
 
 import planted
+import servers
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("DAGSTER_HOME", None)
@@ -52,3 +59,32 @@ def circuits(tmp_path, monkeypatch, capsys, saved):
         return ended.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in that this process takes for the hub, with an empty cache."""
+    transformers_client, look_up = hf_api(), socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        assert host == "127.0.0.1"
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    with servers.serving(stand_in := servers.Hub()) as address:
+        settings = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_ETAG_TIMEOUT": 15,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        # Its default time-out was taken from the environment, which may ask for more than a plain socket allows.
+        metadata = partial(huggingface_hub.file_download.get_hf_file_metadata, timeout=15)
+        monkeypatch.setattr(huggingface_hub.file_download, "get_hf_file_metadata", metadata)
+        # Clients that outlive a test keep the address that they were made with.
+        for client in (huggingface_hub.hf_api.api, transformers_client):
+            monkeypatch.setattr(client, "endpoint", address)
+        yield stand_in

@@ -37,10 +37,10 @@ def serving(answer):
 
 
 class Hub:
-    """One repository, team/model. Each of its `branches` is a folder of files."""
+    """One repository. Each of its `branches` is a folder of files."""
 
     def __init__(self):
-        self.branches = {}
+        self.name, self.branches = "team/model", {}
         self.commits = {}
         self.requests = []
         self.refusal = None
@@ -49,7 +49,7 @@ class Hub:
         """An event to wait for before each answer."""
 
     def push(self, branch, folder):
-        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        files = {x.relative_to(folder).as_posix(): x.read_bytes() for x in sorted(folder.rglob("*")) if x.is_file()}
         commit = hashlib.sha1(repr((branch, files)).encode()).hexdigest()
         self.branches[branch], self.commits[commit] = commit, files
 
@@ -62,12 +62,12 @@ class Hub:
             self.held.wait(30)
         if self.refusal:
             return self.refusal, b"", {}
-        if path == "/api/models/team/model/refs":
+        if path == f"/api/models/{self.name}/refs":
             refs = [{"name": b, "ref": f"refs/heads/{b}", "targetCommit": c} for b, c in self.branches.items()]
             return reply({"branches": refs, "tags": [], "converts": []})
-        if "team/model" not in path:
+        if self.name not in path:
             return 404, b"", {"X-Error-Code": "RepoNotFound"}
-        action, revision, name = [*path.partition("team/model")[2].split("/", 3)[1:], "", "", ""][:3]
+        action, revision, name = [*path.partition(self.name)[2].split("/", 3)[1:], "", "", ""][:3]
         commit = self.branches.get(revision or "main", revision)
         if commit not in self.commits:
             return 404, b"", {"X-Error-Code": "RevisionNotFound"}
@@ -75,7 +75,7 @@ class Hub:
         blobs = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if action in ("", "revision"):
             siblings = [{"rfilename": name, "blobId": blob} for name, blob in blobs.items()]
-            return reply({"id": "team/model", "sha": commit, "siblings": siblings})
+            return reply({"id": self.name, "sha": commit, "siblings": siblings})
         if action == "tree" and not name:
             return reply([{"type": "file", "path": n, "size": len(files[n]), "oid": blobs[n]} for n in files])
         if name not in files:

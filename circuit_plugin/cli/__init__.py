@@ -21,6 +21,7 @@ from .discover import discover
 from .evaluate import evaluate
 from .exchange import compare, export, report
 from .explain import explain
+from .graph import graph
 
 
 @contextmanager
@@ -47,7 +48,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (check, discover, evaluate, explain, compare, report, export):
+for command in (check, discover, evaluate, explain, graph, compare, report, export):
     app.command()(command)
 app.add_typer(features.app, name="features")
 

@@ -38,7 +38,7 @@ def print_feature_circuit(circuit: FeatureCircuit, result: dict[str, Any]) -> No
                 **result
             ),
             "Faithfulness": both("faithfulness", "without its error nodes"),
-            "  as many residual dimensions": _share(result["neuron_faithfulness"]),
+            "  as many MLP neurons": _share(result["neuron_faithfulness"]),
             "Likeliest token": f"the model's own on {result['agreement']:.0%} of pairs",
             "Left without it": both("completeness", "if its error nodes stay"),
         }

@@ -30,12 +30,16 @@ Out = Annotated[Path, Option(help="The folder for the results.")]
 
 @dataclass(frozen=True)
 class SaeOptions:
-    saes: Annotated[list[str], Option(help="A folder of SAEs, or a release of sae-lens. May be repeated.")]
+    saes: Annotated[
+        list[str], Option(help="A folder of SAEs or a release of sae-lens, which may be repeated; or `neurons`.")
+    ]
     layers: Layers = None
     ids: Annotated[list[str] | None, Option("--id", help="Only this SAE of a release. May be repeated.")] = None
     check: Annotated[bool, Option(help="Refuse an SAE that plainly belongs elsewhere.")] = True
 
     def attach(self, model: cp.Model, prompts: Any) -> cp.FeatureModel:
+        if self.saes == ["neurons"]:
+            return cp.neurons(model, self.layers)
         return cp.attach_saes(model, self.saes, prompts, layers=self.layers, ids=self.ids, check=self.check)
 
 
@@ -47,7 +51,7 @@ def train(
     out: Out,
     texts: Texts = None,
     layers: Layers = None,
-    kind: Annotated[list[str] | None, Option(help="input, z, a, mid, m or r. Default: a, m and r.")] = None,
+    kind: Annotated[list[str] | None, Option(help="input, z, a, mid, m, r or transcoder. Default: a, m and r.")] = None,
     features: Annotated[int, Option(min=1, help="In each SAE.")] = 1024,
     k: Annotated[int, Option(min=1, help="Active features for each token.")] = 16,
     steps: Annotated[int, Option(min=1, help="Of 512 tokens.")] = 1500,
@@ -75,7 +79,7 @@ def circuit(
     out: Out,
     nodes: Annotated[int, Option(min=1, help="The circuit's size, error nodes counted.")] = 200,
     threshold: Annotated[float | None, Option(help="Instead, keep each node whose effect is larger than this.")] = None,
-    method: Annotated[str, Option(help="ig or attribution.")] = "ig",
+    method: Annotated[str, Option(help="ig, attribution, relp or gim.")] = "ig",
     texts: Texts = None,
     annotations: Annotations = None,
     train_pairs: Annotated[int, Option(min=1, help="Find the circuit on at most this many pairs.")] = 100,
@@ -88,7 +92,7 @@ def circuit(
     memory: o.Memory = None,
 ) -> None:
     """Split a task, find its circuit of features on one half, and evaluate it on the other."""
-    choose("method", method, ("ig", "attribution"))
+    choose("method", method, ("ig", "attribution", "relp", "gim"))
     whole = reading.load(task)
     with alone_in(out):
         from ..features.jobs import circuit_job

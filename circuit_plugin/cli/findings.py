@@ -61,10 +61,12 @@ def _print_findings(findings: list[Finding], failures: list[dict[str, str]]) -> 
         _print_table(list(group))
         out.print()
     for finding in findings:
+        where = f"{finding.checkpoint}, {finding.task}, {finding.method}"
         for word, checks in [("FAILED", finding.failed), ("Warning", finding.warned)]:
             for check in checks:
-                where = f"{finding.checkpoint}, {finding.task}, {finding.method}"
                 out.print(f"{word} {where}: {finding.notes[check]}", soft_wrap=True)
+        if finding.role_changes:
+            out.print(f"Roles at {where}: {' '.join(finding.role_changes)}", soft_wrap=True)
     for failure in failures:
         out.print("NOT AUDITED {checkpoint}, {task}: {reason}".format(**failure), soft_wrap=True)
     count = sum(len(finding.failed) for finding in findings)

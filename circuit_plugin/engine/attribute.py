@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 
 from .cpu import batched, linear, rows_at_once
-from .norm import PLAIN
 from .record import GivenOutputs, Recording, Run, rebuild, record
+from .rules import PLAIN
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from .batch import Batch
     from .layer import Layer
     from .network import Network
-    from .norm import Rules
+    from .rules import Rules
 
 
 class Gradients:

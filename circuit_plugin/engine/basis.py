@@ -27,6 +27,8 @@ class BasisSettings(TypedDict, total=False):
     """How many features a top-k SAE keeps."""
     norm: str | None
     """How it normalises its input, in sae-lens's words."""
+    neurons: bool
+    """Whether it is an MLP's neurons."""
     centred: bool
     without_value_bias: bool
     """These two say how TransformerLens had processed the model that it was trained on."""

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, override
 from torch import Tensor
 
 from .layer import Layer
+from .mlp_parts import input_width
 from .nnsight_internals import module_of
-from .norm import PLAIN
+from .rules import PLAIN
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
     from ..models.architecture import Layout
     from .batch import Batch
-    from .norm import Rules
+    from .rules import Rules
 
 
 class CoarseLayer(Layer):
     @override
     def _read_inputs(self, layout: Layout, like: Tensor) -> None:
-        out = module_of(self.out)
-        width = out.in_features if hasattr(out, "in_features") else out.nx  # GPT-2's Conv1D has its own name.
+        width = input_width(module_of(self.out))
         self.d_head, self.qkv_width, self.n_queries = width // self.n_heads, like.shape[-1], 0
 
     @override

@@ -20,7 +20,8 @@ from torch import Tensor
 
 from .coarse import CoarseLayer
 from .nnsight_internals import module_of
-from .norm import PLAIN, Norm
+from .norm import Norm
+from .rules import PLAIN, halved
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from ..models.architecture import Layout
     from .batch import Batch
     from .layer import Sublayer
-    from .norm import Rules
+    from .rules import Rules
 
 NORMS = (
     "pre_feedforward_layernorm",
@@ -83,9 +84,10 @@ class Gemma4Layer(CoarseLayer):
         block, stream = self.block, self.local(x[:, : self.d_model] * self.unit)
 
         def norm(name: str, x: Tensor) -> Tensor:
-            return self.norms[name](x, rules)
+            normed = self.norms[name](x, rules)
+            return halved(normed) if rules["halve_gates"] and name.startswith("pre") else normed
 
-        with self.products:
+        with self.products, self._holding_gains(rules):
             added = block.mlp(norm("pre_feedforward_layernorm", stream))
             if self.has_experts:
                 _, shares, chosen = block.router(stream)

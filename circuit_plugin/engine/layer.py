@@ -9,16 +9,20 @@ Either norm may be absent. Attention's q, k and v vectors are numbered all q, th
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from .choice import picked
 from .cpu import batched
+from .mlp_parts import activations, down_projection, is_gated
 from .nnsight_internals import module_of
-from .norm import PLAIN, Norm
+from .norm import Norm
 from .projections import Product, effective_weights, wide
+from .rules import PLAIN, halved, with_held_gain
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -28,7 +32,7 @@ if TYPE_CHECKING:
     from ..models.architecture import Layout, SublayerLayout
     from .batch import Batch
     from .cpu import FrozenProducts
-    from .norm import Rules
+    from .rules import Rules
     from .thrift import Thrift
 
 
@@ -79,6 +83,7 @@ class Layer:
 
         like = like.to(self.device)
         self.attention, self.mlp = (Sublayer(block, part, like, unit) for part in (layout["attention"], layout["mlp"]))
+        self.mlp_paths = layout["mlp"]["modules"]
         self.mlp_shares_norm = self.mlp.entry is self.attention.entry
         outs = [path for path in layout["attention_outs"] if hasattr(module_of(block), path.partition(".")[0])]
         self.out = block.get(outs[0])
@@ -172,10 +177,38 @@ class Layer:
 
     def _mlp(self, x: Tensor, rules: Rules) -> Tensor:
         x = self.mlp.norm_before(self.local(x)[None], rules)
-        with self.products:
+        if rules["halve_gates"] and is_gated(module_of(self.block), self.mlp_paths):
+            x = halved(x)
+        with self.products, self._holding_gains(rules):
             for module in self.mlp.modules:
                 x = module(x)
         return (x[0] if self.mlp_returns_more else x).flatten(0, -2)
+
+    def _holding_gains(self, rules: Rules) -> ExitStack:
+        hooks = ExitStack()
+        if rules["hold_activation_gain"] and torch.is_grad_enabled():
+            for module in activations(module_of(self.block), self.mlp_paths):
+                hooks.enter_context(module.register_forward_hook(with_held_gain))
+        return hooks
+
+    def mlp_by_neurons(
+        self, x: Float[Tensor, "token d_model"], visit: Callable[[Tensor], Tensor], rules: Rules = PLAIN
+    ) -> Float[Tensor, "token d_model"]:
+        """As `mlp_output`, with the neurons replaced by what `visit` gives for them."""
+        visits = []
+
+        def replace(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+            visits.append(True)
+            return visit(inputs[0].flatten(0, -2)).to(inputs[0]).view_as(inputs[0])
+
+        with self.down_projection().register_forward_pre_hook(replace):
+            output = self._mlp(x, rules)
+        if not visits:
+            raise InputError("Neurons cannot be read in a server's sandbox. Use a trusted key, or a local model.")
+        return output
+
+    def down_projection(self) -> Any:
+        return down_projection(module_of(self.block), self.mlp_paths)
 
     def added(self, sublayer: Sublayer, own: Tensor, rules: Rules = PLAIN) -> Float[Tensor, "token d_model"]:
         """What a sublayer adds to the residual stream, if this is its own output."""

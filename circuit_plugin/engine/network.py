@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 from transformers.activations import NewGELUActivation
 
+from ..errors import InputError
 from .cpu import FrozenProducts, attention_kernel, empty_bytes, has_bfloat16
 from .gemma4 import own_embeddings, stream_units
 from .layer import Layer
 from .layer_kinds import layer_class
 from .nnsight_internals import module_of
-from .norm import PLAIN, Norm
+from .norm import Norm
 from .projections import Widened, stored_weights, wide
+from .rules import PLAIN, SoftAttention
 from .sandbox import passes_gradients
 from .thrift import Thrift
-from .torch_internals import attention_implementation, hooks_of
+from .torch_internals import attention_implementation, hooks_of, set_attention_implementation
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
     from ..models.architecture import Layout
-    from .norm import Rules
+    from .rules import Rules
 
 EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 
@@ -134,6 +136,26 @@ class Network:
         with attention_kernel(self.cpu_bfloat16, ids.shape[1]), self.thrift.saving():
             return self._trace(ids, body, unembed)
 
+    def trace_by(self, rules: Rules, ids: Int[Tensor, "pair pos"], body: Callable[[], Any]) -> Any:
+        """As `trace`, with the model's attention under these rules."""
+        if not (rules["soften_attention"] and torch.is_grad_enabled()):
+            return self.trace(ids, body)
+        with SoftAttention() as softened:
+            result = self.trace_plainly(ids, body)
+        if not softened.was_used:
+            raise InputError("This model's attention has no softmax that GIM can reach. Use relp or eap.")
+        return result
+
+    def trace_plainly(self, ids: Int[Tensor, "pair pos"], body: Callable[[], Any]) -> Any:
+        """As `trace`, with the attention kernel that forms its weights. A server's sandbox does not allow that."""
+        module = module_of(self.model)
+        own = attention_implementation(module)
+        set_attention_implementation(module, "eager")
+        try:
+            return self.trace(ids, body)
+        finally:
+            set_attention_implementation(module, own)
+
     def _trace(self, ids: Tensor, body: Callable[[], Any], unembed: bool) -> Any:
         # Stopping the trace early would raise an exception, whose frames keep tensors until a collection.
         results = []
@@ -178,12 +200,13 @@ class Network:
         self, normed: Float[Tensor, "answer d_model"], tokens: Int[Tensor, "vocab"] | None = None
     ) -> Float[Tensor, "answer vocab"]:
         """The same, from after the final norm."""
-        logits = self.in_trace(lambda: self._unembed(normed, tokens))
+        logits = self.in_trace(lambda: self.uncapped(normed, tokens))
         if self.caps_logits:
             logits = self.trace(self.one_token, lambda: self._capped(logits), unembed=True)
         return logits.to(self.device, self.dtype)
 
-    def _unembed(self, x: Tensor, tokens: Tensor | None) -> Tensor:
+    def uncapped(self, x: Tensor, tokens: Tensor | None) -> Tensor:
+        """The unembedding alone."""
         stored = stored_weights(self.unembedding)
         if stored is None:
             logits = self.unembedding(x.to(self.final_like))

@@ -1,26 +1,19 @@
-"""A norm, and the rules that say what a backward pass holds constant."""
+"""A norm, read from its behaviour."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .projections import wide
+from .rules import PLAIN
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-
-class Rules(TypedDict):
-    """What a backward pass treats as a constant. No rule changes a forward value."""
-
-    hold_norm_scale: bool
-    """The scale of each norm on the residual stream's way in or out of a sublayer, and of the final one."""
-
-
-PLAIN: Rules = {"hold_norm_scale": False}
+    from .rules import Rules
 
 
 class Norm:

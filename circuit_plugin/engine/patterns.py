@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from .nnsight_internals import module_of
-from .torch_internals import attention_implementation, set_attention_implementation
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -20,12 +19,8 @@ if TYPE_CHECKING:
 def visit_patterns(
     net: Network, ids: Int[Tensor, "pair pos"], visit: Callable[[int, Float[Tensor, "pair head query key"]], None]
 ) -> None:
-    """Run the untouched model, and give `visit` each layer's number and weights. Linear attention has none.
-
-    It changes the model's kernel for that run, which a server's sandbox does not allow.
-    """
-    module, path = module_of(net.model), net.layout["attention_outs"][0].rpartition(".")[0]
-    own = attention_implementation(module)
+    """Run the untouched model, and give `visit` each layer's number and weights. Linear attention has none."""
+    path = net.layout["attention_outs"][0].rpartition(".")[0]
 
     def forward() -> None:
         for layer in net.layers:
@@ -34,8 +29,4 @@ def visit_patterns(
                 if isinstance(weights, Tensor) and weights.shape == (len(ids), net.n_heads, *ids.shape[1:] * 2):
                     visit(layer.index, weights.to(net.dtype))
 
-    set_attention_implementation(module, "eager")
-    try:
-        net.trace(ids, forward)
-    finally:
-        set_attention_implementation(module, own)
+    net.trace_plainly(ids, forward)

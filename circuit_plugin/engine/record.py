@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, override
 import torch
 from torch import Tensor
 
-from .norm import PLAIN
+from .rules import PLAIN
 from .walk import Walk
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .batch import Batch
     from .layer import Layer
     from .network import Network
-    from .norm import Rules
+    from .rules import Rules
 
 
 class Run:
@@ -87,7 +87,9 @@ class Recording(Walk):
             stream = self.batch.gather(self.net.take_input(), self.count)
             return self.walk(stream if embedded is None else embedded(stream), real=True)
 
-        return self.net.trace(self.batch.corrupted if self.prefixes is None else self.batch.clean, forward)
+        return self.net.trace_by(
+            self.rules, self.batch.corrupted if self.prefixes is None else self.batch.clean, forward
+        )
 
     def walk(self, embedded: Tensor, real: bool) -> Run:
         self.run = Run(self.keep(embedded), real)

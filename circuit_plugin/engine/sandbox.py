@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from .layer import Layer
-from .norm import PLAIN
 from .projections import magnifier
+from .rules import PLAIN
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-    from .norm import Rules
+    from .rules import Rules
 
 
 def passes_gradients(module: Any, like: Tensor) -> bool:

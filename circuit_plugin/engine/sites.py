@@ -2,6 +2,7 @@
 
 Sites are `input` and, for layer 3: `z3` (the heads' outputs, before their projection), `a3` (what attention adds),
 `mid3` (the residual stream after that), `m3` (what the MLP adds) and `r3` (the residual stream after the block).
+In a run by `neurons`, `m3` is instead the input of the MLP's down projection.
 `ao3` and `mo3` are the own outputs of attention and the MLP, before any norm or multiplier that follows them.
 """
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
+from .rules import PLAIN
 from .site_names import layer_and_kind
 from .walk import Walk
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from ..tasks.example import Example
     from .layer import Layer
     from .network import Network
+    from .rules import Rules
 
     type Visit = Callable[[str, Tensor], Tensor]
 
@@ -40,7 +43,13 @@ def ordinary_rows(batch: Batch, bos: int | None) -> Bool[Tensor, "row"]:
 
 
 def run_sites(
-    net: Network, batch: Batch, visit: Visit, start: tuple[int, Tensor] | None = None, layers: int | None = None
+    net: Network,
+    batch: Batch,
+    visit: Visit,
+    start: tuple[int, Tensor] | None = None,
+    layers: int | None = None,
+    neurons: bool = False,
+    rules: Rules = PLAIN,
 ) -> Float[Tensor, "row d_model"]:
     """The residual stream after the first `layers` layers, with each site's value replaced by what `visit` gives.
 
@@ -52,20 +61,20 @@ def run_sites(
         embedded = batch.gather(net.take_input(), batch.n_rows)
         residual = start[1] if start else visit("input", embedded)
         net.bypass(net.layers[:first])
-        residual = _Visiting(batch, visit).through(net.layers[first:last], residual)
+        residual = _Visiting(batch, visit, neurons, rules).through(net.layers[first:last], residual)
         net.bypass(net.layers[max(first, last) :])
         return residual
 
-    return net.trace(batch.clean, forward)
+    return net.trace_by(rules, batch.clean, forward)
 
 
 class _Visiting(Walk):
-    def __init__(self, batch: Batch, visit: Visit) -> None:
-        self.batch, self.visit = batch, visit
+    def __init__(self, batch: Batch, visit: Visit, neurons: bool, rules: Rules) -> None:
+        self.batch, self.visit, self.neurons, self.rules = batch, visit, neurons, rules
 
     @override
     def heads(self, layer: Layer, qkv: Tensor) -> Tensor:
-        heads = layer.attend(self.batch, qkv, self.batch.n_rows)
+        heads = self.attend(layer, qkv)
         return self._at("z", layer, heads.flatten(1)).view(heads.shape)
 
     @override
@@ -76,6 +85,9 @@ class _Visiting(Walk):
 
     @override
     def mlp(self, layer: Layer, stream: Tensor) -> Tensor:
+        if self.neurons:
+            own = layer.mlp_by_neurons(stream, lambda x: self._at("m", layer, x), self.rules)
+            return layer.added(layer.mlp, own, self.rules).to(stream)
         own = self._at("mo", layer, layer.mlp_output(stream, self.rules))
         return self._at("m", layer, layer.added(layer.mlp, own, self.rules))
 
@@ -87,7 +99,7 @@ class _Visiting(Walk):
         return self.visit(f"{kind}{layer.index}", layer.summable(value).to(self.batch.pair.device))
 
 
-def read_sites(net: Network, batch: Batch, sites: list[str]) -> dict[str, Tensor]:
+def read_sites(net: Network, batch: Batch, sites: list[str], neurons: bool = False) -> dict[str, Tensor]:
     """The untouched model's values at these sites."""
     values: dict[str, Tensor] = {}
 
@@ -97,11 +109,11 @@ def read_sites(net: Network, batch: Batch, sites: list[str]) -> dict[str, Tensor
         return x
 
     with torch.no_grad():
-        run_sites(net, batch, keep, layers=1 + max(layer_and_kind(site)[0] for site in sites))
+        run_sites(net, batch, keep, layers=1 + max(layer_and_kind(site)[0] for site in sites), neurons=neurons)
     return values
 
 
-def read_corrupted_sites(net: Network, batch: Batch, sites: list[str]) -> dict[str, Tensor]:
+def read_corrupted_sites(net: Network, batch: Batch, sites: list[str], neurons: bool = False) -> dict[str, Tensor]:
     """The same on the corrupted prompts, for each row of a whole batch."""
     other, rows = batch.counterpart()
-    return {site: x[rows] for site, x in read_sites(net, other, sites).items()}
+    return {site: x[rows] for site, x in read_sites(net, other, sites, neurons).items()}

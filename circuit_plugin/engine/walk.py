@@ -11,14 +11,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .norm import PLAIN
+from .rules import PLAIN, halved
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from .batch import Batch
     from .layer import Layer
-    from .norm import Rules
+    from .rules import Rules
 
 
 class Walk:
@@ -39,7 +39,11 @@ class Walk:
         return layer.project(stream, self.rules)
 
     def heads(self, layer: Layer, qkv: Any) -> Any:
-        return layer.rescale(layer.attend(self.batch, qkv, self.rows(layer)), self.rules)
+        return layer.rescale(self.attend(layer, qkv), self.rules)
+
+    def attend(self, layer: Layer, qkv: Any) -> Any:
+        heads = layer.attend(self.batch, qkv, self.rows(layer))
+        return halved(heads) if self.rules["soften_attention"] else heads
 
     def add_heads(self, layer: Layer, stream: Any, heads: Any) -> Any:
         return layer.summable(stream[: len(heads)]) + layer.added_by_heads(heads)

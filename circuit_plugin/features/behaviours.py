@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from ..engine.sites import ordinary_rows, read_sites, run_sites, whole_batch
+from ..engine.sites import ordinary_rows, run_sites, whole_batch
 from ..errors import InputError, choose, share, whole_number
 from ..files import PathLike, write_text
 from ..graph.storage import stamp
@@ -178,7 +178,7 @@ def _vectors(worker: Worker, state: State, setup: FeatureSetup, by: str) -> Iter
     def work(examples: list[Any]) -> list[np.ndarray]:
         effects = Effects(features, examples, 1) if by == "attributions" else None
         batch = effects.batch if effects else features.batch(examples)
-        at_sites = {} if effects else read_sites(worker.net, batch, list(features.bases))
+        at_sites = {} if effects else features.read(batch)
         columns, values, first = [], [], 0
         for site, basis in features.bases.items():
             if effects:

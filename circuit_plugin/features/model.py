@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..engine.mlp_parts import down_projection, input_width
+from ..errors import InputError, whole_number
 from ..runner.experiment import check_model
 from .bases.attached import Attached
-from .bases.fit import Fit, check_sites, measure_fit, refuse_misfits, rescales
+from .bases.fit import Fit, check_sites, measure_fit, refuse_absent, refuse_misfits, rescales
 from .bases.saes import Sae, load_saes
 from .circuits.attribution import connect, rank
 from .circuits.evaluation import evaluate
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FeatureModel(Attached):
-    """Made by `attach_saes`. Its methods are the functions of the same names in this package."""
+    """Made by `attach_saes` or `neurons`. Its methods are the functions of the same names in this package."""
 
     fit: dict[str, Fit] = field(default_factory=dict)
 
@@ -33,7 +35,24 @@ class FeatureModel(Attached):
 
     def neurons(self) -> FeatureModel:
         """The same sites with each dimension as a node. Those are the residual stream's, and not an MLP's neurons."""
-        return FeatureModel(self.model, {site: Sae({}, {"size": sae.width}) for site, sae in self.saes.items()})
+        return FeatureModel(
+            self.model, {site: Sae({}, {"size": sae.width}) if sae.tensors else sae for site, sae in self.saes.items()}
+        )
+
+
+def neurons(model: Model, layers: Iterable[int] | None = None) -> FeatureModel:
+    """The model with its MLPs' neurons as nodes, such as m3.n120. Other `layers`, and attention, stay intact."""
+    check_model(model)
+    bases = {}
+    for layer in (
+        range(model.graph.n_layers) if layers is None else sorted({whole_number("layer", x, 0) for x in layers})
+    ):
+        refuse_absent(model, site := f"m{layer}")
+        block = model.module.get_submodule(f"{model.layout['blocks']}.{layer}")
+        bases[site] = Sae({}, {"size": input_width(down_projection(block, model.architecture.mlp)), "neurons": True})
+    if not bases:
+        raise InputError("layers is empty. Give some, or leave it out for all.")
+    return FeatureModel(model, bases)
 
 
 def attach_saes(

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 def has_signed_scores(provenance: Provenance) -> bool:
     """Whether scores are effects on the metric. A mask has no sign, and other tools do not say what theirs means."""
-    return provenance.get("method") in ("eap", "eap-ig", "exact") and provenance.get("scores") != "ranks"
+    return provenance.get("method") in ("eap", "eap-ig", "relp", "gim", "exact") and provenance.get("scores") != "ranks"
 
 
 def stamp(kind: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..engine.attribute import attribute
 from ..engine.batch import Batch
+from ..engine.rules import PLAIN, Rules
 from ..errors import InputError
 from ..graph import Ranking
 from ..runner.memory import token_bytes
@@ -44,7 +45,9 @@ def midpoints(experiment: Experiment, steps: int = 4) -> list[float]:
     return [0.5 if experiment.metric is KL else 1.0]  # KL has no gradient on the clean run itself.
 
 
-def attribution(experiment: Experiment, metric: Metric, path: list[float], per_pair: bool = False) -> Ranking:
+def attribution(
+    experiment: Experiment, metric: Metric, path: list[float], per_pair: bool = False, rules: Rules = PLAIN
+) -> Ranking:
     """Rank edges by their estimated effect. A node's score is the sum over the edges that leave it."""
     graph, count = experiment.graph, len(experiment.examples)
     if per_pair and count * len(graph) > MAX_PAIR_SCORES:
@@ -55,7 +58,7 @@ def attribution(experiment: Experiment, metric: Metric, path: list[float], per_p
     total = experiment.run(
         "Attributing",
         _attribute,
-        {"path": path, "per_pair": per_pair},
+        {"path": path, "per_pair": per_pair, "rules": rules},
         receive=(lambda piece: each.__setitem__(*piece)) if per_pair else None,
         sums=["total"],
         metric=metric,
@@ -66,15 +69,16 @@ def attribution(experiment: Experiment, metric: Metric, path: list[float], per_p
     return replace(ranking, node_scores=nodes, pair_scores=each if per_pair else None)
 
 
-def _attribute(worker: Worker, state: State, path: list[float], per_pair: bool) -> Iterator[Any]:
+def _attribute(worker: Worker, state: State, path: list[float], per_pair: bool, rules: Rules) -> Iterator[Any]:
     """Work that adds up the finest graph's scores. With `per_pair`, it yields each batch's indices and scores."""
     worker.need_gradients()
+    worker.net.fuses_attention &= not rules["soften_attention"]
     net, n_spans = worker.net, worker.graph.shape[0]
 
     def work(batch: Batch) -> Tensor:
         groups = np.array(batch.spans) + per_pair * n_spans * np.array(batch.places)[: batch.n_live, 0]
         n_groups = n_spans * (batch.size if per_pair else 1)
-        scores, finite = attribute(net, batch, worker.stored(batch), worker.metric, path, groups, n_groups)
+        scores, finite = attribute(net, batch, worker.stored(batch), worker.metric, path, groups, n_groups, rules)
         worker.refuse_non_finite(batch, finite)
         return scores.unflatten(0, (-1, n_spans))
 

@@ -32,6 +32,8 @@ METHODS = {
     "learned": Method(options.LearnedOptions, trains=True),
     "eap": Method(options.EapOptions),
     "eap-ig": Method(options.EapIgOptions),
+    "relp": Method(options.RuleOptions),
+    "gim": Method(options.RuleOptions),
     "acdc": Method(options.AcdcOptions, needs_gradients=False),
     "eap-acdc": Method(options.EapAcdcOptions),
     "edge-pruning": Method(options.EdgePruningOptions, trains=True),

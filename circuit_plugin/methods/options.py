@@ -60,8 +60,11 @@ class LearnedOptions(TypedDict, total=False):
     unrelated: Annotated["Sequence[Task] | None", _UNRELATED]
 
 
-class EapOptions(TypedDict, total=False):
+class RuleOptions(TypedDict, total=False):
     per_pair: Annotated[bool, Option(False, flag, "Also keep each pair's scores.")]
+
+
+class EapOptions(RuleOptions, total=False):
     within: Annotated["Circuit | None", Option(None, None, "Score only this circuit's edges, with all others ablated.")]
 
 

@@ -1,12 +1,15 @@
 """`export`: a circuit in the form that another tool, or a paper, takes."""
 
 import csv
+import json
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, choose
 from ..features.circuits.circuit import FeatureCircuit
-from ..files import PathLike, as_path, atomic, inert, write_bytes
+from ..features.graphs.graph import AttributionGraph
+from ..features.graphs.neuronpedia import viewer_json
+from ..files import PathLike, as_path, atomic, inert, write_bytes, write_text
 from ..graph import Ranking
 from ..graph.eap_ig import graph_json, to_graph_tensors
 from ..graph.loading import as_circuit
@@ -23,11 +26,20 @@ def export(
 
     Args:
         to: By default the path's ending. "json" and "pt" are EAP-IG's graphs. "mib" makes `path` a folder for a
-            submission to MIB, which is named for its task and model, as in submission/ioi_gpt2.
+            submission to MIB, which is named for its task and model, as in submission/ioi_gpt2. An attribution graph
+            is written as its page ("html"), or for Neuronpedia ("json").
         edges: The size of the circuit to take from a ranking.
         curves: As for `draw`.
     """
     target = as_path(path)
+    if isinstance(source, AttributionGraph):
+        if choose("format for an attribution graph", to or target.suffix.lower()[1:], ("html", "json")) == "html":
+            from .graph_page import graph_page
+
+            write_text(target, graph_page(source))
+        else:
+            write_text(target, json.dumps(viewer_json(source, target.stem), allow_nan=False))
+        return target
     kind = choose("format", to or target.suffix.lower()[1:], FORMATS)
     on_features = isinstance(source, FeatureCircuit)
     is_account = hasattr(type(source), "picture")

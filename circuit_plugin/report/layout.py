@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..graph.names import short
 
 type Drawing = dict[str, Any]
 """`nodes` (name, label, kind, x, y, width), `links` (edge, source, target, port, points), `rows`, `width`, `height`.
-With positions, a node also has its plain name as `node`, and there are `positions` (label, text, x, y)."""
+With positions, there are also `positions` (label, text, x, y)."""
 
 COLUMN, ROW, BOX, HALF_HEIGHT, MARGIN = 62, 54, 44, 10, 64
 MOST_FIXED_COLUMNS, FEATURE_ROW, LONGEST_LABEL = 16, 1070, 24
@@ -68,39 +68,47 @@ def _lay_out_positions(circuit: Circuit, span_tokens: Sequence[str]) -> Drawing:
                 links.append((edge, (graph.senders[sender], span), (target, at), _port(graph.receivers[receiver])))
     cells = defaultdict(list)
     for name, span in sorted({end for _, *ends, _ in links for end in ends}, key=lambda end: graph.nodes.index(end[0])):
-        cells[_level(name, graph.n_layers), span].append(name)
-    spans, levels = (sorted({cell[axis] for cell in cells}) for axis in (1, 0))
-    widths = {span: min(IN_A_CELL, max(len(cells.get((level, span), ())) for level in levels)) for span in spans}
-    starts = dict(
-        zip(spans, accumulate((max(1.5, widths[x] + 0.3) * CELL for x in spans), initial=MARGIN), strict=False)
-    )
-    width, nodes, rows, y = starts[spans[-1]] + max(1.5, widths[spans[-1]] + 0.3) * CELL, [], [], 0.5
-    middle = {span: starts[span] + max(1.5, widths[span] + 0.3) * CELL / 2 for span in spans}
-    for level in reversed(levels):
-        rows += [{"label": f"layer {level}", "y": ROW * y}] * (0 <= level < graph.n_layers)
-        lines = 1
-        for span in spans:
-            names = cells.get((level, span), [])[::-1]
-            for place, name in enumerate(names):
-                line, turn = divmod(place, IN_A_CELL)
-                offset = (min(IN_A_CELL, len(names) - line * IN_A_CELL) - 1) / 2 - turn
-                kind = "end" if name in ("input", "logits") else "head" if name[0] == "a" else "mlp"
-                label = short(name).replace("MLP ", "m")
-                box = _box(f"{name}@{graph.spans[span]}", label, kind, middle[span] + CELL * offset, y + 0.55 * line)
-                nodes.append(box | {"node": name})
-                lines = max(lines, line + 1)
-        y += 0.3 + 0.55 * lines
+        kind = "end" if name in ("input", "logits") else "head" if name[0] == "a" else "mlp"
+        cells[_level(name, graph.n_layers), span].append(
+            (f"{name}@{graph.spans[span]}", short(name).replace("MLP ", "m"), kind)
+        )
     ends = [(edge, *(f"{name}@{graph.spans[span]}" for name, span in both), port) for edge, *both, port in links]
+    return on_grid(cells, ends, graph.n_layers, graph.spans, span_tokens)
+
+
+def on_grid(
+    cells: Mapping[tuple[int, int], list[tuple[str, str, str]]],
+    ends: list[Any],
+    n_layers: int,
+    labels: Sequence[str],
+    texts: Sequence[str],
+    in_a_cell: int = IN_A_CELL,
+) -> Drawing:
+    """`cells` have the name, label and kind of each node at a level and position. `ends` are as `links` will be."""
+    spans, levels = (sorted({cell[axis] for cell in cells}) for axis in (1, 0))
+    fullest = [min(in_a_cell, max(len(cells.get((level, span), ())) for level in levels)) for span in spans]
+    widths = [max(1.5, count + 0.3) * CELL for count in fullest]
+    edges = list(accumulate(widths, initial=MARGIN))
+    middles, nodes, rows, y = (
+        {span: (left + right) / 2 for span, (left, right) in zip(spans, pairwise(edges), strict=True)},
+        [],
+        [],
+        0.5,
+    )
+    for level in reversed(levels):
+        rows += [{"label": f"layer {level}", "y": ROW * y}] * (0 <= level < n_layers)
+        for span in spans:
+            own = cells.get((level, span), [])[::-1]
+            for place, node in enumerate(own):
+                line, turn = divmod(place, in_a_cell)
+                offset = (min(in_a_cell, len(own) - line * in_a_cell) - 1) / 2 - turn
+                nodes.append(_box(*node, middles[span] + CELL * offset, y + 0.55 * line))
+        y += 0.3 + 0.55 * max(math.ceil(len(cells.get((level, span), ())) / in_a_cell) for span in spans)
     columns = [
-        {
-            "label": graph.spans[x],
-            "text": _clipped(span_tokens[x]) if span_tokens else "",
-            "x": round(middle[x]),
-            "y": round(ROW * y),
-        }
+        {"label": labels[x], "text": _clipped(texts[x]) if texts else "", "x": round(middles[x]), "y": round(ROW * y)}
         for x in spans
     ]
-    return _joined(nodes, ends, rows, width + 10, ROW * (y + 0.6)) | {"positions": columns}
+    return _joined(nodes, ends, rows, edges[-1] + 10, ROW * (y + 0.6)) | {"positions": columns}
 
 
 def _level(node: str, n_layers: int) -> int:

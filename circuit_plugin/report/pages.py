@@ -57,7 +57,7 @@ def circuit_page(measured: Measured) -> str:
         "start": measured.leading_size,
         "attention": study["attention"],
         "cards": {},
-        "about": _rounded(about.data["nodes"]) if about is not None else {},
+        "about": rounded(about.data["nodes"]) if about is not None else {},
         "nodeEffects": {},
     }
     exact = None
@@ -136,10 +136,10 @@ def _short(values: list[Any] | None) -> list[Any] | None:
     return values and [float(f"{value:.4g}") if isinstance(value, float) else value for value in values]
 
 
-def _rounded(value: Any) -> Any:
+def rounded(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _rounded(each) for key, each in value.items()}
-    return [*map(_rounded, value)] if isinstance(value, list) else _short([value])[0]  # type: ignore[index]
+        return {key: rounded(each) for key, each in value.items()}
+    return [*map(rounded, value)] if isinstance(value, list) else _short([value])[0]  # type: ignore[index]
 
 
 def write_feature_report(circuit: FeatureCircuit, evaluation: dict[str, Any], folder: Path) -> None:

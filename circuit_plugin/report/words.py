@@ -11,6 +11,8 @@ METHODS = {
     "learned": "a budgeted edge mask learned from an EAP-IG prior",
     "eap": "edge attribution patching (Syed et al., 2023)",
     "eap-ig": "edge attribution with integrated gradients (Hanna et al., 2024)",
+    "relp": "relevance patching (Rezaei Jafari et al., 2025)",
+    "gim": "gradient interaction modifications (Edin et al., 2025)",
     "acdc": "ACDC (Conmy et al., 2023)",
     "eap-acdc": "ACDC on the best edges by attribution (Syed et al., 2023)",
     "edge-pruning": "Edge Pruning (Bhaskar et al., 2024)",

@@ -1,21 +1,13 @@
 import json
 import shutil
-import socket
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
-import huggingface_hub.constants
-import huggingface_hub.file_download
-import huggingface_hub.hf_api
 import pytest
-from transformers.utils.hub import hf_api
 
 from circuit_plugin.engine.network import Network
 from circuit_plugin.plugin import loading
 from circuit_plugin.runner.experiment import Experiment
-
-import servers
 
 KEYS = {"checkpoints": ["training/step-*"], "tasks": ["pairs.csv"], "methods": ["eap"], "edges": 4, "reports": False}
 
@@ -69,32 +61,3 @@ def project(circuits, saved, monkeypatch):
     count(Network, "trace", "forward passes")
     count(Experiment, "run", None)
     return made
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A stand-in that this process takes for the hub, with an empty cache."""
-    transformers_client, look_up = hf_api(), socket.getaddrinfo
-
-    def only_loopback(host, *arguments, **options):
-        assert host == "127.0.0.1"
-        return look_up(host, *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
-    with servers.serving(stand_in := servers.Hub()) as address:
-        settings = {
-            "ENDPOINT": address,
-            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_ETAG_TIMEOUT": 15,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-        # Its default time-out was taken from the environment, which may ask for more than a plain socket allows.
-        metadata = partial(huggingface_hub.file_download.get_hf_file_metadata, timeout=15)
-        monkeypatch.setattr(huggingface_hub.file_download, "get_hf_file_metadata", metadata)
-        # Clients that outlive a test keep the address that they were made with.
-        for client in (huggingface_hub.hf_api.api, transformers_client):
-            monkeypatch.setattr(client, "endpoint", address)
-        yield stand_in

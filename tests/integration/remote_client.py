@@ -15,6 +15,7 @@ import circuit_plugin as cp
 RUNS = {
     "eap": {"per_pair": True},
     "eap-ig": {"positions": "token"},
+    "gim": {},
     "hisp": {"ablation": "mean"},
     "exact": {"granularity": "head", "ablation": "zero"},
     "acdc": {"tau": 0.02, "order": "random"},
@@ -32,7 +33,11 @@ def everything(model, task, folder):
     results = cp.evaluate(model, task, [rankings["eap"].top(40), rankings["acdc"].circuit], metric=answer_probability)
     cache = cp.record_activations(model, task, folder)
     prompt = model.tokenizer(task[0].clean).input_ids
+    account = cp.explain(model, task, rankings["eap"].top(10))
     return found | {
+        "patch map": np.array(list(cp.patch_map(model, task, "heads").values())),
+        "explain": np.array([[node.direct_effect, node.total_effect, len(node.roles)] for node in account.values()]),
+        "neurons": np.array(list(cp.neurons(model).rank(task, "relp").top(10).effects.values())),
         "each pair": rankings["eap"].pair_scores,
         "evaluate": np.array([[result.pair_metric, result.pair_kl] for result in results]),
         "check": np.array(cp.check(model, task).behaviour.gap_interval),

@@ -172,6 +172,6 @@ def test_other_scripts_emoji_and_line_breaks_are_shown_whole(opened, tmp_path):
     assert marked and marked <= set("東京🙂") and "\ufffd" not in page.content()
     shown = [row.split("\t")[:2] for row in page.locator("#nodes tr").all_inner_texts()[1:]]
     assert {name: float(x.replace("−", "-")) for name, x in shown} == pytest.approx(circuit.effects, rel=0.01)
-    assert "residual dimensions" in page.inner_text("header") and "neuron" not in page.inner_text("main")
+    assert "As many MLP neurons" in page.inner_text("header")
     page.locator(".node.feature").first.click()
     expect(page.locator("#panel")).to_contain_text("Its effect on the metric is")

@@ -13,7 +13,7 @@ from processes import SERVERS, Processes
 pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ("graph", "tasks", "models", "engine", "runner", "plugin", "evaluation", "methods", "features")
+LAYERS = ("graph", "tasks", "models", "engine", "runner", "plugin", "evaluation", "methods", "explaining", "features")
 PROGRAM = """
 import importlib, sys
 assert sys.version_info[:2] == (3, 12)

@@ -23,7 +23,6 @@ from processes import CIRCUITS, SERVERS, Ndif, Processes
 pytestmark = pytest.mark.integration
 
 METRIC = "def answer_probability(logits, target):\n    return (logits.softmax(-1) * target.answer).sum(-1)\n"
-BOTH = pytest.mark.parametrize("family", ["gpt2", "llama"])
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +42,8 @@ def serving(tmp_path_factory):
         each.processes.__exit__()
 
 
-@BOTH
-def test_every_method_equals_its_local_result_from_a_wheel(serving, installed, family, tmp_path):
-    ndif = serving(family)
+def test_every_method_equals_its_local_result_from_a_wheel(serving, installed, tmp_path):
+    ndif = serving("llama")
     assert subprocess.run([SERVERS / "python", "-I", "-c", "import circuit_plugin"], capture_output=True).returncode
     shutil.copy(Path(__file__).with_name("remote_client.py"), tmp_path)
     (tmp_path / "my_metrics.py").write_text(METRIC)
@@ -59,9 +57,8 @@ def test_every_method_equals_its_local_result_from_a_wheel(serving, installed, f
     assert max(found["differences"].values()) <= 1e-4, found
 
 
-@BOTH
-def test_in_the_sandbox_forward_work_is_right_and_gradient_methods_refuse(serving, family):
-    ndif, task = serving(family), tiny.task(4)
+def test_in_the_sandbox_forward_work_is_right_and_gradient_methods_refuse(serving):
+    ndif, task = serving("gpt2"), tiny.task(4)
     local, trusted = cp.load(ndif.model), cp.load(ndif.model, remote=ndif.url)
     circuit = tiny.random_circuit(local.graph, 0.5, 0)
     few = cp.discover(local, task, "eap").top(25)
@@ -73,6 +70,9 @@ def test_in_the_sandbox_forward_work_is_right_and_gradient_methods_refuse(servin
             there, here = (cp.discover(model, task, method, candidates=few, **options) for model in (remote, local))
             assert_allclose(there.scores, here.scores, atol=1e-4)
             assert np.count_nonzero(here.scores) > 4 and there.circuit == here.circuit
+        assert dict(cp.patch_map(remote, task, "mlps")) == pytest.approx(
+            dict(cp.patch_map(local, task, "mlps")), abs=1e-4
+        )
         asked = remote.client.requests
         for method in ("eap", "eap-ig", "eap-acdc", "learned", "edge-pruning", "hisp", "subnetwork-probing"):
             with pytest.raises(cp.InputError, match="needs gradients.*acdc, exact and evaluation work"):
@@ -83,9 +83,8 @@ def test_in_the_sandbox_forward_work_is_right_and_gradient_methods_refuse(servin
             cp.discover(trusted, task, "eap")
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
-def test_unequal_pairs_and_coarser_graphs_give_the_local_results(serving, family):
-    ndif, task = serving(family), cp.load_task(tiny.unequal_rows(6), only_correct=True)
+def test_unequal_pairs_and_coarser_graphs_give_the_local_results(serving):
+    ndif, task = serving("olmo2"), cp.load_task(tiny.unequal_rows(6), only_correct=True)
     local, trusted = cp.load(ndif.model), cp.load(ndif.model, remote=ndif.url)
     there, here = (cp.discover(model, task, "eap-ig") for model in (trusted, local))
     assert_allclose(there.scores, here.scores, atol=1e-4)

@@ -55,6 +55,7 @@ def _banner(partition: Subject, findings: list[Finding], reason: str | None) -> 
     else:
         tone = "warn" if notes else "good" if all(finding.notes for finding in findings) else "plain"
         title = f"{name} in its audit: {statuses}"
+    notes += [change for finding in findings for change in finding.role_changes]
     back = '<a href="../../../index.html">Overview of the audit</a>' * partition.audit.settings.reports
     lines = "".join(f"<p>{escape(note)}</p>" for note in dict.fromkeys(notes))
     return f'<aside class="audit {tone}">{back}<strong>{escape(title)}</strong>{lines}</aside>'

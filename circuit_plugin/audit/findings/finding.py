@@ -74,6 +74,8 @@ class Finding(BaseModel):
     resampled_overlap: float | None = None
     resampled_weighted_overlap: float | None = None
     previous_overlap: float | None = None
+    roles: dict[str, dict[str, float]] | None = None
+    role_changes: list[str] = []
     edges: list[str]
     scores: list[float]
     weights: str
@@ -91,7 +93,7 @@ class Finding(BaseModel):
 
     def summary(self) -> dict[str, Any]:
         """Its status and figures, for JSON."""
-        return self.model_dump(mode="json", exclude={"origin", "edges", "scores"})
+        return self.model_dump(mode="json", exclude={"origin", "edges", "scores", "roles"})
 
     def to_json(self) -> bytes:
         return json.dumps({**stamp("finding"), **self.model_dump(mode="json")}, indent=1).encode()

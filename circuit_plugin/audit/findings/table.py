@@ -20,6 +20,7 @@ def to_table(findings: list[Finding]) -> pa.Table:
     types: dict[Any, Any] = {**plain, **{kind | None: value for kind, value in plain.items()}}
     types |= {list[str]: pa.list_(pa.string()), list[float]: pa.list_(pa.float64())}
     types |= {dict[str, str]: pa.map_(pa.string(), pa.string()), datetime: pa.timestamp("us", "UTC")}
+    types[dict[str, dict[str, float]] | None] = pa.map_(pa.string(), pa.map_(pa.string(), pa.float64()))
     columns = {
         name: types.get(field.annotation, pa.string())
         for name, field in Finding.model_fields.items()

@@ -29,7 +29,7 @@ def alert_failed_checks(history: History) -> None:
             findings = history.of(partition)
             for finding in findings:
                 if finding.state == "current" and is_unsent(audit, finding):
-                    reasons = " ".join(finding.notes[check] for check in finding.failed)
+                    reasons = " ".join([*(finding.notes[check] for check in finding.failed), *finding.role_changes])
                     text = f"{finding.checkpoint}, {task}, {finding.method}: {finding.status}. {reasons}"
                     _send(audit, _check_receipt(audit, finding), {**finding.summary(), "text": text})
             awaited = not (findings or partition.checkpoint.problem or _failure_receipt(partition).facts())

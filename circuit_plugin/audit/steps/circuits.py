@@ -19,6 +19,7 @@ from ...methods.catalogue import METHODS
 from ...versions import ABLATION_STEPS, versions
 from ..findings.banner import named_after, stamped
 from ..findings.history import History, current_history
+from ..findings.roles import holders
 from ..sources.store import Entry, Facts, digest
 from .caches import Cache
 from .prompts import PARTS, Made, PromptSteps
@@ -87,18 +88,24 @@ class CircuitSteps(PromptSteps):
     def evaluation(self, method: str) -> Made:
         return self._publish("evaluation", method, self.measure(self.circuit(method).entry, method))
 
-    def report(self, method: str) -> Made:
-        """The page, and the study that it is made from."""
-        from ...report.study import Study, study
-
+    def study(self, method: str) -> Made:
+        """The figures that the report shows."""
         ranking, circuit = self.ranking(method), self.circuit(method)
 
-        def measure(path: Path) -> Facts:
+        def make(path: Path) -> Facts:
+            from ...report.study import study
+
             own = self._results.get(circuit.entry.key) or Circuit.load(circuit.entry.path)
             work = partial(study, circuit=own, **self._evaluation_settings(method))
             data = self._run(work, "test", method, Ranking.load(ranking.entry.path)).data
             write_text(path, json.dumps(data))
-            return {"sizes": len(data["curve"])}
+            return {"sizes": len(data["curve"]), "roles": holders(data["explanation"])}
+
+        return self._make(self.entry("study", method), make)
+
+    def report(self, method: str) -> Made:
+        """The page, and the study that it is made from."""
+        from ...report.study import Study
 
         def render(path: Path) -> Facts:
             from ...report.figures import draw
@@ -107,7 +114,7 @@ class CircuitSteps(PromptSteps):
             write_text(path, found.html())
             return {"picture": base64.b64encode(draw(found).encoded("png")).decode()}
 
-        measured = self._publish("study", method, self._make(self.entry("study", method), measure))
+        measured = self._publish("study", method, self.study(method))
         page = self._make(self.entry("report", method), render)
         content = self._shown("report", method, page.entry, current_history(self.audit))
         if not has_content(self.folder / method / FILES["report"], content):

@@ -13,6 +13,7 @@ from ..findings.banner import stamp_pages
 from ..findings.baselines import has_taken_over, is_comparable
 from ..findings.finding import Finding, Origin
 from ..findings.history import FINDING_STEPS, current_history, refresh_table
+from ..findings.roles import role_changes
 from ..findings.verdict import LEARNED_EFFECT, exempt_status, judge, needs_resampling, outcome, retained
 from ..findings.webhook import alert_failed_checks
 from ..sources.checkpoints import step_of
@@ -136,6 +137,7 @@ def _own_figures(partition: CircuitSteps, method: str, history: History) -> Find
         task=partition.task,
         method=method,
         learned=learned,
+        roles=partition.study(method).facts["roles"] if partition.audit.settings.reports else None,
         edges=edges.edges,
         scores=[] if edges.scores is None else edges.scores.tolist(),
         first_audited=datetime.now(UTC),
@@ -158,6 +160,8 @@ def _compare(partition: CircuitSteps, finding: Finding, baseline: Finding) -> No
                 "be compared. Give it an audit file of its own, or run `circuits forget` if the baseline is gone."
             )
     finding.behaviour = retained(finding, baseline)
+    if finding.roles is not None and baseline.roles is not None:
+        finding.role_changes = role_changes(baseline.roles, finding.roles)
     ranking, circuit = _stored(partition, baseline)
     if finding.learned or finding.behaviour >= partition.audit.settings.checks.min_behaviour:
         finding.baseline_faithfulness = partition.measure(circuit, finding.method).facts["faithfulness"]

@@ -57,7 +57,7 @@ def load_saes(source: Any, layers: Iterable[int] | None, ids: Iterable[str] | No
     """SAEs by site, in the model's order. `attach_saes` says what a source may be. `rescales` is for `site_of_hook`."""
     wanted = None if layers is None else set(layers)
     found: dict[str, Sae] = {}
-    for site, sae in _each(source, wanted, None if ids is None else list(ids)):
+    for site, sae in each_sae(source, wanted, None if ids is None else list(ids)):
         hook = (sae.hook if isinstance(sae, Sae) else sae.cfg.metadata.hook_name) or ""
         if site is None and not hook:
             raise InputError("An SAE does not say where it belongs. Give a mapping, such as {'m3': sae}.")
@@ -73,14 +73,14 @@ def load_saes(source: Any, layers: Iterable[int] | None, ids: Iterable[str] | No
     return {site: found[site] for site in sorted(found, key=layer_and_kind)}
 
 
-def _each(source: Any, layers: set[int] | None, ids: list[str] | None) -> Iterator[tuple[str | None, Any]]:
+def each_sae(source: Any, layers: set[int] | None, ids: list[str] | None) -> Iterator[tuple[str | None, Any]]:
     """One at a time, so that only one of sae-lens's objects is in memory."""
     if isinstance(source, Mapping):
         for name, value in source.items():
-            yield from ((str(name), sae) for _, sae in _each(value, None, ids))
+            yield from ((str(name), sae) for _, sae in each_sae(value, None, ids))
     elif isinstance(source, list | tuple):
         for each in source:
-            yield from _each(each, layers, ids)
+            yield from each_sae(each, layers, ids)
     elif isinstance(source, str | os.PathLike) or hasattr(source, "fs"):
         need_extra("saes", "sae_lens", "Loading SAEs")
         folder = as_path(source)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable, Iterator
-from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -12,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ...engine.cpu import has_bfloat16
-from ...engine.site_names import KINDS, layer_and_kind
+from ...engine.site_names import KINDS, layer_and_kind, residual_after
 from ...engine.sites import ordinary_rows, read_sites, whole_batch
 from ...errors import InputError, choose, listing, need_extra, whole_number
 from ...files import PathLike, is_local, make_folder, refuse_without_room, write_bytes
@@ -21,7 +19,7 @@ from ...progress import progress
 from ...runner.experiment import Experiment
 from ..texts import load_texts, sample_passages, start_token
 from .fit import refuse_absent, site_width
-from .names import hook_of_site
+from .fitting import TOKENS_PER_STEP, fit_sae, fit_transcoder
 from .saes import WEIGHTS
 
 if TYPE_CHECKING:
@@ -29,7 +27,7 @@ if TYPE_CHECKING:
     from ...runner.worker import State, Worker
 
 PASSAGE_TOKENS, SAMPLED_TOKENS, SAMPLES_AT_ONCE = 128, 32, 128
-TOKENS_PER_STEP, LEARNING_RATE = 512, 3e-3
+TRANSCODER = "transcoder"
 CACHE_NAMES = ("cache", "past_key_values")
 """The versions of transformers that are supported differ in what they call it."""
 
@@ -60,12 +58,17 @@ def train_saes(
 
     Args:
         texts: Your own passages, in any form that `load_texts` takes. Keep your test prompts out of them.
-        layers, kinds: The sites. Kinds are "input", "z", "a", "mid", "m" and "r".
+        layers, kinds: The sites. Kinds are "input", "z", "a", "mid", "m" and "r". The kind "transcoder" trains
+            one for each layer's MLP instead, for `attribution_graph`.
         features, k: How many features each SAE has, and how many of them are active for a token.
         steps: Of 512 tokens each.
         sampled_tokens: How much text to sample from the model as well. The default is 40,000 without `texts`.
     """
     need_extra("saes", "sae_lens", "Training SAEs")
+    if transcoders := TRANSCODER in (kinds := list(kinds)):
+        if len(kinds) > 1:
+            raise InputError("Transcoders need a folder of their own. Train them and SAEs in two calls.")
+        kinds = ["m"]
     sites, out = default_sites(model, layers, kinds), make_folder(folder)
     for site in sites:
         refuse_absent(model, site)
@@ -86,11 +89,17 @@ def train_saes(
     if not prompts:
         raise InputError("There is nothing to train on. Give texts, or sampled_tokens above 0.")
     with TemporaryDirectory(dir=out if is_local(out) else None, prefix=".activations-") as scratch:
-        stored = _cache(model, prompts, sites, Path(scratch))
+        stored = _cache(model, prompts, sites, transcoders, Path(scratch))
         with progress("Training SAEs", len(sites)) as advance:
             for site in sites:
-                sae = _train(stored.pop(site), model, site, features, k, steps, seed)
-                sae.save_inference_model(Path(scratch, site))
+                if transcoders:
+                    fit_transcoder(stored.pop(site), model, site, features, k, steps, seed).save_model(
+                        Path(scratch, site)
+                    )
+                else:
+                    fit_sae(stored.pop(site), model, site, features, k, steps, seed).save_inference_model(
+                        Path(scratch, site)
+                    )
                 for path in sorted(Path(scratch, site).iterdir()):  # The weights come last, and mark it as whole.
                     write_bytes(out / site / path.name, path.read_bytes())
                 advance(1)
@@ -124,10 +133,18 @@ def sample_prompts(model: Model, tokens: int, seed: int) -> list[list[int]]:
     return prompts
 
 
-def _cache(model: Model, prompts: list[list[int]], sites: list[str], folder: Path) -> dict[str, np.ndarray]:
-    """Each site's activations as [token, width], on disk: the model runs once, and SAEs train one by one."""
+def _cache(
+    model: Model, prompts: list[list[int]], sites: list[str], with_inputs: bool, folder: Path
+) -> dict[str, np.ndarray]:
+    """Each site's activations as [token, width], on disk: the model runs once, and SAEs train one by one.
+
+    `with_inputs` puts what each MLP reads, after its norm, before what it adds.
+    """
     bos = start_token(model)
-    count, widths = sum(len(ids) - (ids[0] == bos) for ids in prompts), [site_width(model, site) for site in sites]
+    count, widths = (
+        sum(len(ids) - (ids[0] == bos) for ids in prompts),
+        [site_width(model, site) * (1 + with_inputs) for site in sites],
+    )
     refuse_without_room(folder, 4 * count * sum(widths), "Use fewer sites, tokens or steps.")
     stored = {
         site: np.memmap(folder / f"{site}.bin", np.float32, "w+", shape=(count, width))
@@ -142,53 +159,23 @@ def _cache(model: Model, prompts: list[list[int]], sites: list[str], folder: Pat
         filled += len(arrays[0])
 
     with Experiment.of_prompts(model, prompts) as experiment:
-        arguments = {"sites": sites, "bos": bos}
+        arguments = {"sites": sites, "bos": bos, "with_inputs": with_inputs}
         experiment.run("Recording activations", _record, arguments, receive=write, gradients=False, ablates=False)
     return dict(stored)
 
 
-def _record(worker: Worker, state: State, sites: list[str], bos: int | None) -> Iterator[Any]:
+def _record(worker: Worker, state: State, sites: list[str], bos: int | None, with_inputs: bool) -> Iterator[Any]:
     def work(examples: list[Any]) -> list[Any]:
         batch = whole_batch(worker.net, examples)
-        values = read_sites(worker.net, batch, sites)
+        layers = [worker.net.layers[int(site[1:])] for site in sites] if with_inputs else []
+        streams = [residual_after(x.index - 1) if x.parallel else f"mid{x.index}" for x in layers]
+        values = read_sites(worker.net, batch, sites + streams)
+        for site, layer, stream in zip(sites, layers, streams, strict=False):
+            normed = worker.net.in_trace(partial(layer.mlp.norm_before, layer.local(values[stream])))
+            values[site] = torch.cat([normed.to(values[site]), values[site]], 1)
         worker.refuse_non_finite(batch, batch.by_pair(sum(x.sum(1) for x in values.values())).isfinite())  # type: ignore[arg-type]
         return [values[site][ordinary_rows(batch, bos)].float().cpu().numpy() for site in sites]
 
     for indices, arrays in worker.map(state, work):
         worker.advance(len(indices))
         yield arrays
-
-
-def _train(stored: np.ndarray, model: Model, site: str, features: int, k: int, steps: int, seed: int) -> Any:
-    from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
-    from sae_lens.config import SAETrainerConfig
-    from sae_lens.saes.sae import SAEMetadata
-    from sae_lens.training.sae_trainer import SAETrainer
-
-    device, rng = torch.device("cpu") if model.remote else model.module.device, np.random.default_rng(seed)
-    sample = torch.from_numpy(stored[rng.integers(len(stored), size=8192)])
-    # One learning rate suits every site once its variance is 1 for each dimension.
-    scale = 1 / float((sample - sample.mean(0)).square().mean().sqrt().clamp(min=1e-12))
-
-    def batches() -> Iterator[torch.Tensor]:
-        while True:
-            yield torch.from_numpy(stored[rng.integers(len(stored), size=TOKENS_PER_STEP)]).to(device) * scale
-
-    metadata = SAEMetadata(model_name=model.name, hook_name=hook_of_site(site))
-    shape = {"d_in": stored.shape[1], "d_sae": features, "k": k, "device": str(device), "metadata": metadata}
-    schedule = {"lr": LEARNING_RATE, "lr_end": LEARNING_RATE, "lr_decay_steps": steps // 5, "device": str(device)}
-    # sae-lens draws from torch's global generator, and its progress bar cannot be turned off.
-    with torch.random.fork_rng([]), torch.enable_grad(), redirect_stderr(io.StringIO()):
-        torch.manual_seed(seed)
-        sae = TopKTrainingSAE(
-            TopKTrainingSAEConfig(**shape, aux_loss_coefficient=0, rescale_acts_by_decoder_norm=False)
-        )
-        sae.b_dec.data = (sample.mean(0) * scale).to(device)
-        config = SAETrainerConfig(steps * TOKENS_PER_STEP, TOKENS_PER_STEP, **schedule, autocast=_has_bfloat16(device))
-        SAETrainer(config, sae, batches()).fit()
-    sae.fold_activation_norm_scaling_factor(scale)
-    return sae
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    return has_bfloat16(device) or (device.type == "cuda" and torch.cuda.is_bf16_supported())

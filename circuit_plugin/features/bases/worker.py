@@ -9,10 +9,13 @@ from torch import Tensor
 
 from ...engine.ablation import MEANS
 from ...engine.basis import Basis
+from ...engine.rules import PLAIN, Rules
 from ...engine.site_names import layer_and_kind
-from ...engine.sites import ordinary_rows, read_corrupted_sites, run_sites, whole_batch
+from ...engine.sites import ordinary_rows, read_corrupted_sites, read_sites, run_sites, whole_batch
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     import numpy as np
     from jaxtyping import Float
 
@@ -36,6 +39,7 @@ class FeatureSetup(TypedDict, total=False):
     ablation: str
     means: dict[str, tuple[np.ndarray, np.ndarray]]
     """For each site, its mean vectors and mean strengths."""
+    rules: Rules
     probe: ProbeSetup
     labels: list[int]
     """The number of each text's own label."""
@@ -48,6 +52,8 @@ class FeatureWorker:
         self.worker, self.net, self.setup, self.probe = worker, worker.net, setup, setup.get("probe")
         self.bases = {site: Basis(worker.net, site, *each) for site, each in setup["saes"].items()}
         self.layers = 1 + layer_and_kind(self.probe["site"])[0] if self.probe else len(self.net.layers)
+        self.neurons = any(settings.get("neurons") for _, settings in setup["saes"].values())
+        self.rules = setup.get("rules", PLAIN)
         self.n_groups = worker.graph.shape[0]
 
     def batch(self, examples: list[Any]) -> Batch:
@@ -62,7 +68,12 @@ class FeatureWorker:
         return torch.tensor(batch.spans, device=self.net.device)
 
     def run(self, batch: Batch, visit: Any, start: tuple[int, Tensor] | None = None) -> Float[Tensor, "row d_model"]:
-        return run_sites(self.net, batch, visit, start, self.layers)
+        return run_sites(self.net, batch, visit, start, self.layers, self.neurons, self.rules)
+
+    def read(self, batch: Batch, sites: Iterable[str] | None = None, corrupted: bool = False) -> dict[str, Tensor]:
+        """The untouched model's values at these sites, or at all that have a basis."""
+        read = read_corrupted_sites if corrupted else read_sites
+        return read(self.net, batch, list(self.bases if sites is None else sites), self.neurons)
 
     def run_without(self, batch: Batch, nodes: dict[str, Any]) -> Float[Tensor, "row d_model"]:
         """With these features at zero at every position. Error terms stay."""
@@ -89,7 +100,7 @@ class FeatureWorker:
             return logits.gather(1, own)[:, 0] - logits.scatter(1, own, -torch.inf).logsumexp(1)
         metric = self.worker.metric
         vocabulary = batch.vocabulary([metric])
-        logits = self.net.logits(residual[: batch.n_answers], vocabulary)
+        logits = self.net.logits(residual[: batch.n_answers], vocabulary, self.rules)
         return batch.score(metric, logits, logits.detach(), vocabulary)
 
     def pooled(self, batch: Batch, values: Tensor) -> Float[Tensor, "pair width"]:
@@ -103,7 +114,7 @@ class FeatureWorker:
         """The sites' values on the corrupted prompts, if the ablation needs them."""
         if self.setup["ablation"] != "corrupted":
             return {}
-        return read_corrupted_sites(self.net, self.batch(examples), list(self.bases))
+        return self.read(self.batch(examples), corrupted=True)
 
     def ablated(
         self, site: str, batch: Batch, x: Tensor, references: dict[str, Tensor]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...engine.rules import NAMED_RULES, PLAIN
 from ...errors import InputError, choose, whole_number
 from ...methods.attribution import refuse_kl
 from ...runner.experiment import check_inputs
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from ..bases.attached import Attached
     from ..bases.worker import FeatureSetup
 
+METHODS = ("ig", "attribution", *NAMED_RULES)
 MOST_NODES = 500_000
 """A ranking lists at most this many."""
 MAX_CONNECTED = 2000
@@ -32,7 +34,7 @@ EDGES_PER_NODE = 5
 
 
 def steps_of(method: str, steps: int) -> int:
-    return whole_number("steps", steps) if choose("method", method, ("ig", "attribution")) == "ig" else 1
+    return whole_number("steps", steps) if choose("method", method, METHODS) == "ig" else 1
 
 
 def rank(
@@ -47,7 +49,8 @@ def rank(
     """Estimate each node's effect: how far the metric falls if that node alone is ablated.
 
     Args:
-        method: "ig" (integrated gradients, in `steps` steps at each site) or "attribution" (one backward pass).
+        method: "ig" (integrated gradients, in `steps` steps at each site) or one backward pass: "attribution", or
+            under the rules of "relp" or "gim".
         ablation: The default is the task's, or else the corrupted prompts, or else zero.
         settings: `positions`, `metric`, `batch_size` and `memory`, as for `discover`.
     """
@@ -56,7 +59,7 @@ def rank(
     ablation = ablation or task.ablation or ("corrupted" if task.default_ablation == "corrupted" else "zero")
     with open_experiment(features, task, ablation, **settings) as experiment:
         refuse_kl(method, experiment.metric, None)
-        effects = node_effects(features, experiment, ablation_setup(features, experiment, ablation), steps)
+        effects = node_effects(features, experiment, _setup(features, experiment, ablation, method), steps)
     graph = experiment.graph
     details: Provenance = {
         "ablation": ablation,
@@ -72,6 +75,10 @@ def rank(
         **details,
     }
     return FeatureRanking(effects, provenance)
+
+
+def _setup(features: Attached, experiment: Experiment, ablation: str, method: str | None) -> FeatureSetup:
+    return ablation_setup(features, experiment, ablation) | {"rules": NAMED_RULES.get(method or "", PLAIN)}
 
 
 def node_effects(features: Attached, experiment: Experiment, setup: FeatureSetup, steps: int) -> dict[str, float]:
@@ -111,7 +118,9 @@ def connect(
         check_positions(circuit, experiment)
         if found.get("metric", experiment.metric.name) != experiment.metric.name:
             raise InputError(f"The nodes were ranked by the metric {found['metric']}. Give that as metric=.")
-        return edges_of(features, experiment, ablation_setup(features, experiment, ablation), circuit, edges, threshold)
+        return edges_of(
+            features, experiment, _setup(features, experiment, ablation, found.get("method")), circuit, edges, threshold
+        )
 
 
 def edges_of(

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from ...engine.ablation import MEANS
-from ...engine.sites import read_corrupted_sites, read_sites
 from ...errors import InputError, choose, listing
 from ...runner.means import refuse_own_values
 from ...tasks.task import ABLATIONS
@@ -31,7 +30,7 @@ def numbered(features: Attached, names: Iterable[str], spans: tuple[str, ...] = 
         node = Node.parse(name)
         sae = features.saes[choose("site", node.site, features.saes)]
         if (node.index or 0) >= sae.size or node.neuron == bool(sae.tensors):
-            kind = "features" if sae.tensors else "dimensions"
+            kind = "features" if sae.tensors else "neurons" if sae.settings.get("neurons") else "dimensions"
             raise InputError(f"There is no {name}: {node.site} has {sae.size:,} {kind}, counted from 0.")
         if (node.position is None) == bool(spans) or (spans and node.position not in spans):
             raise InputError(f"{name} does not match these prompts' positions ({listing(spans, 30) or 'none'}).")
@@ -103,10 +102,10 @@ def _add_up(worker: Worker, state: State, setup: FeatureSetup) -> Iterator[None]
     count = max(len(example["clean"]) for example in worker.examples) if by_position else features.n_groups
 
     def work(examples: list[Any]) -> dict[str, torch.Tensor]:
-        batch, read = features.batch(examples), read_corrupted_sites if worker.real else read_sites
+        batch = features.batch(examples)
         rows = torch.nn.functional.one_hot(features.mean_rows(batch), count).T * features.ordinary(batch)
         sums = {"counts": rows.sum(1).to(worker.net.dtype)}
-        for site, x in read(worker.net, batch, list(features.bases)).items():
+        for site, x in features.read(batch, corrupted=worker.real).items():
             sums |= {f"{site} x": rows.to(x) @ x, f"{site} c": rows.to(x) @ features.bases[site].strengths(x)}
         return sums
 

@@ -11,7 +11,6 @@ from urllib.parse import quote
 import numpy as np
 import torch
 
-from ...engine.sites import read_sites
 from ...errors import InputError, whole_number
 from ...files import PathLike
 from ...tasks.cells import as_text, column_key, flatten
@@ -24,6 +23,7 @@ from .circuit import Card, FeatureCircuit
 from .nodes import check_circuit, named, numbered, removable
 
 if TYPE_CHECKING:
+    from ...plugin.model import Model
     from ...runner.worker import State, Worker
     from ..bases.attached import Attached
     from ..bases.worker import FeatureSetup
@@ -61,26 +61,29 @@ def cards(
         count = 4 * whole_number("passages", passages)
         state = needed.run(experiment, "Reading features", _read, nodes=nodes, count=count)
 
-    def passage(strength: float, prompt: float, position: float) -> dict[str, Any]:
+    found = {}
+    for site, rows in nodes.items():
+        source = features.saes[site].neuronpedia
+        for index, name in enumerate(named(features, site, rows)):
+            best = best_passages(model, prompts, state[site][:, :, index].T.tolist())
+            promoted = show(model.tokenizer, state[f"{site} tokens"][index].tolist())
+            link = source and f"https://www.neuronpedia.org/{quote(source)}/{rows[index, 1]}"
+            found[name] = Card(labels.get(name), promoted, best[:passages], link)
+    return found
+
+
+def best_passages(model: Model, prompts: list[list[int]], peaks: list[list[float]]) -> list[dict[str, Any]]:
+    """Each of the `peaks` is a strength, the number of a prompt, and a position. Repeats are left out."""
+    best: dict[tuple[str, ...], dict[str, Any]] = {}
+    for strength, prompt, position in (peak for peak in peaks if peak[0] > 0):
         ids, at = prompts[int(prompt)], int(position)
         start = max(at - BEFORE, ids[0] == start_token(model))
         # A character of several tokens is marked whole, and never cut at an end of the passage.
         groups = [group for group in joined(model.tokenizer, ids) if group[2] > start and group[1] <= at + AFTER]
         sides = [(text, (first > at) + (end > at)) for text, first, end in groups]
-        parts = ["".join(text for text, side in sides if side == wanted) for wanted in range(3)]
-        return {**dict(zip(("before", "token", "after"), parts, strict=True)), "activation": strength}
-
-    found = {}
-    for site, rows in nodes.items():
-        source = features.saes[site].neuronpedia
-        for index, name in enumerate(named(features, site, rows)):
-            best: dict[tuple[str, ...], dict[str, Any]] = {}
-            for each in (passage(*peak) for peak in state[site][:, :, index].T.tolist() if peak[0] > 0):
-                best.setdefault((each["before"], each["token"], each["after"]), each)
-            promoted = show(model.tokenizer, state[f"{site} tokens"][index].tolist())
-            link = source and f"https://www.neuronpedia.org/{quote(source)}/{rows[index, 1]}"
-            found[name] = Card(labels.get(name), promoted, list(best.values())[:passages], link)
-    return found
+        parts = tuple("".join(text for text, side in sides if side == wanted) for wanted in range(3))
+        best.setdefault(parts, {**dict(zip(("before", "token", "after"), parts, strict=True)), "activation": strength})
+    return list(best.values())
 
 
 def load_annotations(source: PathLike | Mapping[str, str] | None) -> dict[str, str]:
@@ -129,7 +132,7 @@ def _run(worker: Worker, state: State, setup: FeatureSetup, nodes: dict[str, Any
 def _encode(worker: Worker, state: State, setup: FeatureSetup) -> Iterator[None]:
     features = FeatureWorker(worker, setup)
     batch = features.batch(worker.examples)
-    for site, x in read_sites(worker.net, batch, list(features.bases)).items():
+    for site, x in features.read(batch).items():
         state[site] = batch.spread(features.bases[site].activations(x))[0]
     yield from ()
 
@@ -141,7 +144,7 @@ def _read(worker: Worker, state: State, setup: FeatureSetup, nodes: dict[str, An
 
     def work(examples: list[Any]) -> dict[str, Any]:
         batch, peaks = features.batch(examples), {}
-        for site, x in read_sites(net, batch, list(chosen)).items():
+        for site, x in features.read(batch, chosen).items():
             values = features.bases[site].activations(x)[:, chosen[site]] * features.ordinary(batch)[:, None]
             peaks[site] = batch.spread(values).masked_fill(~batch.real_tokens()[..., None], 0).max(1)
         return peaks
@@ -156,16 +159,27 @@ def _read(worker: Worker, state: State, setup: FeatureSetup, nodes: dict[str, An
         worker.advance(len(indices))
         yield None
     for site, mine in chosen.items():
-        state[f"{site} tokens"] = _promoted(net, site, features.bases[site].directions(mine).to(net.device, net.dtype))
+        state[f"{site} tokens"] = _promoted(
+            features, site, features.bases[site].directions(mine).to(net.device, net.dtype)
+        )
 
 
-def _promoted(net: Any, site: str, directions: torch.Tensor) -> torch.Tensor:
-    """The final norm ignores a direction's length, and what it and the unembedding add to every input is taken off."""
-    if site.startswith("z"):
+def _promoted(features: FeatureWorker, site: str, directions: torch.Tensor) -> torch.Tensor:
+    net = features.net
+    if features.neurons:
+        layer = net.layers[int(site[1:])]
+        written = [layer.down_projection()(layer.local(x)) for x in (directions, 0 * directions[:1])]
+        directions = layer.added(layer.mlp, written[0] - written[1])
+    elif site.startswith("z"):
         layer, heads = net.layers[int(site[1:])], directions.unflatten(1, (net.n_heads, -1)).transpose(0, 1)
         directions = net.in_trace(lambda: layer.sent(heads, list(range(net.n_heads))).sum(0))
     elif site.startswith(("ao", "mo")):
         layer = net.layers[int(site[2:])]
         directions = net.in_trace(lambda: layer.added(layer.attention if site[0] == "a" else layer.mlp, directions))
+    return promoted_tokens(net, directions)
+
+
+def promoted_tokens(net: Any, directions: torch.Tensor) -> torch.Tensor:
+    """The final norm ignores a direction's length, and what it and the unembedding add to every input is taken off."""
     directions, base = torch.nn.functional.normalize(directions) * net.d_model**0.5, net.logits(0 * directions[:1])
     return torch.cat([(net.logits(part) - base).topk(PROMOTED).indices for part in directions.split(256)])

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from ...engine.site_names import layer_and_kind
-from ...engine.sites import read_sites
 from ...errors import InputError, whole_number
 from ...files import PathLike, as_path
 from ..bases.names import Node
@@ -223,7 +222,7 @@ def _class_means(worker: Worker, state: State, setup: FeatureSetup, weights: np.
 
     def work(examples: list[Any]) -> dict[str, torch.Tensor]:
         batch = features.batch(examples)
-        values = read_sites(worker.net, batch, list(features.bases))
+        values = features.read(batch)
         return {site: features.pooled(batch, features.bases[site].strengths(x)) for site, x in values.items()}
 
     for indices, means in worker.map(state, work):

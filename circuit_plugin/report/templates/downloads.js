@@ -1,3 +1,9 @@
+function saveFile(name, content, type) {
+  const href = URL.createObjectURL(new Blob([content], { type }));
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
 // A button under each figure and table that has a `data-file`, which saves it as it is shown.
 {
   const PAINT = ["fill", "stroke", "stroke-width", "stroke-dasharray", "opacity", "font", "text-anchor", "dominant-baseline"];
@@ -29,9 +35,7 @@
     button.dataset.saves = element.dataset.file;
     button.onclick = () => {
       const content = isTable ? asCsv(element) : asSvg(element.querySelector("svg") ?? element);
-      const href = URL.createObjectURL(new Blob([content], { type: isTable ? "text/csv" : "image/svg+xml" }));
-      Object.assign(document.createElement("a"), { href, download: `${element.dataset.file}.${isTable ? "csv" : "svg"}` }).click();
-      setTimeout(() => URL.revokeObjectURL(href), 60_000);
+      saveFile(`${element.dataset.file}.${isTable ? "csv" : "svg"}`, content, isTable ? "text/csv" : "image/svg+xml");
     };
     (element.closest(".scroll") ?? element).after(button);
   }

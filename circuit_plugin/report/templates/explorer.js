@@ -3,7 +3,8 @@ const byId = (id) => document.getElementById(id);
 const view = JSON.parse(byId("view").textContent);
 const { edges, attention } = view;
 const COLOURS = { helps: [31, 111, 178], hurts: [209, 73, 91], plain: [107, 114, 128] };
-const state = { size: view.start, chosen: null, typed: "", query: "", words: [], sort: null, descending: true, hidden: new Set() };
+const state = { size: view.start, chosen: null, group: null, typed: "", query: "", words: [], sort: null, descending: true, hidden: new Set() };
+const afterRender = [];
 
 function make(tag, attributes = {}, ...children) {
   const inSvg = tag.startsWith("svg:");
@@ -34,7 +35,7 @@ const spelt = (text) => text.toLowerCase()
 const matches = (text) => state.query !== "" && text.toLowerCase().split(state.query).slice(1).some((rest) => !(/\d$/.test(state.query) && /^\d/.test(rest)));
 const isRole = (name) => state.words.length > 0 && rolesOf(name).some((role) => state.words.every((word) => role.includes(word)));
 const isNamed = (name) => [name, labelOf(name)].some(matches) || isRole(name) || (state.typed !== "" && labelOf(name).toLowerCase().includes(state.typed));
-const isFound = (node) => isNamed(node.name) || matches(node.label);
+const isFound = (node) => state.group?.[1].includes(node.name) || isNamed(node.name) || matches(node.label);
 
 function search(text) {
   const typed = text.trim().toLowerCase();
@@ -94,7 +95,7 @@ function drawNode(node, effect, share, ports, faint) {
 function drawCircuit(links, effects) {
   const focus = new Set(state.chosen ? [state.chosen] : view.nodes.filter(isFound).map((node) => node.name));
   const isLit = (link) => focus.has(link.source) || focus.has(link.target) || (!state.chosen && matches(edges.name[link.edge]));
-  const narrowed = state.chosen !== null || state.query !== "";
+  const narrowed = state.chosen !== null || state.group !== null || state.query !== "";
   const near = new Set([...focus, ...links.filter(isLit).flatMap((link) => [link.source, link.target])]);
   // The embedding and the first MLP carry nearly everything, and would leave every other box pale.
   const most = Math.max(1e-30, ...[...effects].filter(([name]) => !["input", "m0"].includes(plain(name))).map(([, x]) => Math.abs(x)));
@@ -115,7 +116,7 @@ function drawCircuit(links, effects) {
 // A few words on a node: a feature's label or tokens, or the token that a head looks at most from the last position.
 function hint(name) {
   const card = view.cards[name];
-  if (card && !card.label && !card.passages.length) return [];
+  if (card && !card.label && !card.passages.length) return view.goal ? ["promotes ", ...card.promotes.slice(0, 2).flatMap((text) => [token(text), " "])] : [];
   if (card) return card.label ? [card.label] : ["on ", ...[...new Set(card.passages.map((x) => x.token))].slice(0, 3).flatMap((text) => [token(text), " "])];
   if (rolesOf(name).length) return [rolesOf(name).join(", ")];
   const row = attention?.heads[plain(name)]?.at(-1);
@@ -188,11 +189,12 @@ function drawPanel(links, effects) {
   const name = state.chosen;
   if (name) {
     const back = make("a", { click: () => choose(name) }, "show all");
-    const effect = name in view.nodeEffects ? [make("p", {}, `Its effect on the metric is ${signed(effects.get(name))}.`)] : [];
+    const effect = name in view.nodeEffects ? [make("p", {}, `Its effect on the ${view.goal ? "first logit" : "metric"} is ${signed(effects.get(name))}.`)] : [];
+    if (name in (view.activations ?? {})) effect.push(make("p", {}, `Its activation is ${signed(view.activations[name])}.`));
     const lists = [ranked("Reads from", ends("target", "source", name)), ranked("Writes to", ends("source", "target", name))];
     return byId("panel").replaceChildren(make("h3", {}, `${name} `, make("small", {}, back)), ...effect, ...account(name), ...card(name), ...pattern(name), ...lists.flat());
   }
-  const writers = hinted(ends("target", "source", view.nodes.findLast((node) => plain(node.name) === "logits")?.name));
+  const writers = hinted(ends("target", "source", view.goal ?? view.nodes.findLast((node) => plain(node.name) === "logits")?.name));
   const others = [...effects].filter(([node, effect]) => effect && plain(node) !== "input" && !writers.some((item) => item.name === node));
   byId("panel").replaceChildren(
     ...ranked("What writes the answer", writers),
@@ -230,6 +232,7 @@ function render() {
   drawCircuit(links, effects);
   drawPanel(links, effects);
   drawTable(links);
+  for (const draw of afterRender) draw();
 }
 
 function enableZoom(svg) {

@@ -1,0 +1,1 @@
+"""Attribution graphs: one prompt, from its tokens through neurons or transcoder features to its logits."""
