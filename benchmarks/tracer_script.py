@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-BATCH_SIZES = (8, 16, 32)
+BATCH_SIZES = (16, 32, 64, 128)
 
 
 def main(folder: str, prompt: str) -> dict[str, float]:

@@ -99,7 +99,8 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, without gradients."""
-    if not suits_onednn(x, weight):
+    # Without AVX-512, oneDNN gains less than it takes to rearrange a weight that is not packed.
+    if not suits_onednn(x, weight) or not (weight.is_mkldnn or torch.backends.cpu.get_cpu_capability() == "AVX512"):
         return torch.nn.functional.linear(x, weight, bias)
     if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):
         # For other strides oneDNN has only a kernel that is 1,000 times slower.

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
 import circuit_plugin as cp
 from circuit_plugin.audit.overview import edge_heat
@@ -39,3 +40,16 @@ def test_a_report_says_that_its_checkpoint_failed(project):
     assert "training_step-10 failed its audit: different circuit" in body and 'href="../../../index.html"' in body
     project.run(1)
     assert "0 of 2" in project.err
+
+
+def test_an_audit_says_which_role_moved_to_which_head(project):
+    project.put("seed-0", "step-2")
+    project.put("moved", "step-10")
+    project.put("noisy", "step-20")
+    project.write(reports=True)
+    found, moved = project.run(1), "role moved from a1.h2 to a1.h3."
+    assert moved in " ".join(found["step-10"]["role_changes"]) and not found["step-20"]["role_changes"]
+    for page in ("index.html", "training_step-10/pairs/eap/report.html"):
+        assert moved in Path("runs", page).read_text()
+    roles = pq.read_table("runs/history.parquet")["roles"].to_pylist(maps_as_pydicts="strict")
+    assert [any("a1.h3" in nodes for nodes in each.values()) for each in roles] == [False, True, False]

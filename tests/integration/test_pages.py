@@ -50,8 +50,12 @@ def test_the_slider_search_click_zoom_and_table_work_on_gpt2(opened, tmp_path):
         f"{curve[2]['edges']} edges: faithfulness {figure(curve[2]['faithfulness'])}"
     )
     assert lines.count() == curve[2]["edges"]
-    page.locator("#search").fill("a9.h9")
-    assert page.locator(".node.found").all_text_contents()[0].startswith("a9.h9") and 0 < rows.count() < 60
+    for typed in ("a9.h9", "9.9", "L9H9", "Movers"):
+        page.locator("#search").fill(typed)
+        assert page.locator('.node.found[data-name="a9.h9"]').count() == 1 and 0 < rows.count() < lines.count()
+    with page.expect_download() as download:
+        page.locator('[data-saves="edges"]').click()
+    assert len(download.value.path().read_text().splitlines()) == 1 + rows.count()
     page.locator("#search").fill("")
     page.locator('.node[data-name="a9.h9"]').click()
     expect(page.locator("#panel")).to_contain_text("Writes to")
@@ -175,3 +179,19 @@ def test_other_scripts_emoji_and_line_breaks_are_shown_whole(opened, tmp_path):
     assert "As many MLP neurons" in page.inner_text("header")
     page.locator(".node.feature").first.click()
     expect(page.locator("#panel")).to_contain_text("Its effect on the metric is")
+
+
+def test_a_graphs_groups_are_edited_kept_and_saved(opened, tmp_path):
+    graph = cp.attribution_graph(planted.model(0), f" Mary {HOSTILE}"[:30], max_nodes=60).describe()
+    first, second = graph.strongest(2)
+    page = opened(path := cp.export(graph.with_groups({HOSTILE: [first]}), tmp_path / "graph.html"))
+    page.locator("#size").fill("0")
+    fewest = page.locator(".node:visible").count()
+    page.locator("#size").press("End")
+    assert page.locator(".node:visible").count() > fewest
+    page.locator(f'.node[data-name="{second}"]').click()
+    expect(page.locator("#panel")).to_contain_text(second)
+    page.get_by_role("button", name=f"Add {second}").click()
+    with opened(path).expect_download() as download:
+        page.get_by_role("button", name="Save groups.json").click()
+    assert graph.with_groups(download.value.path()).groups == {HOSTILE: [first, second]}

@@ -128,7 +128,7 @@ def _push(
         changes = torch.cat([changes, like.new_zeros(new, *changes.shape[1:])])
         changes[rows.tolist(), 0] += written.vectors[mine.tolist()]
         if len(changes):
-            at_mlp, changes = frozen.push(changes, position)
+            at_mlp, changes = frozen.push(changes, position, new)
             targets, products = read.meet(at_mlp, position)
             table[: len(changes), targets] = products
     pushed.add(sources, changes, position)

@@ -93,9 +93,25 @@ class Frozen:
             torch.einsum("ghqk,nqghd->nkgd", self.weights[..., :end, :end], at_heads).flatten(2), self.values.T
         )
 
-    def push(self, changes: Streams, first: int) -> tuple[Streams, Streams]:
-        """The changes that the MLP reads, and those after the layer."""
-        attended = changes + self.push_attention(changes, first)
+    def _spread(self, changes: Float[Tensor, "n d_model"], at: int) -> Streams:
+        """`push_attention` for changes at one position. Each head writes one vector, which the queries share out."""
+        values = linear(changes, self.values).unflatten(-1, (self.n_groups, -1))
+        written = torch.einsum("ngd,ghdm->ghnm", values, self.writing.unflatten(0, (*self.weights.shape[:2], -1)))
+        return torch.einsum("ghq,ghnm->nqm", self.weights[..., at:, at], written)
+
+    def _gather(self, gradients: Float[Tensor, "n d_model"], at: int) -> Streams:
+        """`pull_attention` for gradients at one position, likewise."""
+        at_heads = linear(gradients, self.writing).unflatten(-1, (*self.weights.shape[:2], -1))
+        read = torch.einsum("nghd,gdm->ghnm", at_heads, self.values.unflatten(0, (self.n_groups, -1)))
+        return torch.einsum("ghk,ghnm->nkm", self.weights[..., at, : at + 1], read)
+
+    def push(self, changes: Streams, first: int, new: int = 0) -> tuple[Streams, Streams]:
+        """The changes that the MLP reads, and those after the layer. The last `new` rows are zero after `first`."""
+        attended, old = changes.clone(), len(changes) - new
+        if old:
+            attended[:old] += self.push_attention(changes[:old], first)
+        if new:
+            attended[old:] += self._spread(changes[old:, 0], first)
         read = changes if self.layer.parallel else attended
         if self.skip is None:
             return read, attended
@@ -116,7 +132,11 @@ class Frozen:
             before = gradients + self.pull_attention(gradients)
             return torch.cat([before if at_mlp is None else before + at_mlp, joining])
         attended = torch.cat([gradients if at_mlp is None else gradients + at_mlp, joining])
-        return attended.add_(self.pull_attention(attended))
+        if old := len(gradients):
+            attended[:old] += self.pull_attention(attended[:old])
+        if len(readers):
+            attended[old:] += self._gather(readers, gradients.shape[1] - 1)
+        return attended
 
 
 class FrozenRun:
