@@ -23,6 +23,7 @@ NOT_RUN = {
     "^make ": "it installs the project",
     "^pip install ": "it installs the project",
     "^circuits (ui|worker) ": "it starts a server",
+    r"m0\.n1175": "it names a neuron of the real GPT-2, on which test_gpt2.py runs it",
     r"cp\.load\(.*remote=": "it needs an NDIF server",
 }
 """A command or a Python block is run unless it matches one of these."""

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,3 +65,12 @@ def test_learned_beats_its_own_prior_on_held_out_pairs(gpt2):
         start = prior(Job(experiment, 0), len(train), steps=2)
     before, after = cp.evaluate(gpt2, test, [start.fill(300), cp.discover(gpt2, train, effort=0.15).circuit])
     assert after.kl < 0.7 * before.kl
+
+
+def test_the_manuals_graph_finds_a_plural_neuron(tmp_path, monkeypatch):
+    page, outcomes = (Path(__file__).parents[1] / "docs/graphs.md").read_text(), []
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```python\n")[1].split("```")[0], names := {"cp": cp, "print": outcomes.append})
+    assert {"m0.n1175@2", "m2.n2830@2", "m10.n1318@8"} <= set(names["graph"].strongest(5))
+    chances = [run[token] for each in outcomes for run in (each.before, each.after) for token in (" are", " is")]
+    assert chances == pytest.approx([0.256, 0.006, 0, 0.279, 0.001, 0.446, 0.31, 0.01], abs=0.005)

@@ -37,7 +37,7 @@ def graph_page(graph: AttributionGraph) -> str:
     weights, sizes, members = map(list, zip(*edges.values(), strict=True)) if edges else ([], [], [])
     cards = graph.details.get("cards", {})
     view = {
-        **on_grid(cells, [(edge, *ends, "") for edge, ends in enumerate(edges)], n_layers, positions, graph.tokens, 10),
+        **on_grid(cells, [(edge, *ends, "") for edge, ends in enumerate(edges)], n_layers, positions, graph.tokens, 4),
         "edges": {"name": ["->".join(ends) for ends in edges], "sizes": members, "effect": rounded(weights)},
         "strengths": ((np.array(sizes) / max([*sizes, 1e-30])) ** 0.5).round(3).tolist(),
         "columns": [("effect", "Weight")],
