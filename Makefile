@@ -4,6 +4,7 @@ UV := .uv/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 BIN := .venv/bin
 PYTEST := pytest --numprocesses 2 --dist loadfile
+LONG_TESTS := test_gpt2.py methods/test_every_method.py engine/test_unequal.py engine/test_standin.py
 
 # The hub's client crashes on a time-out of many days, which some mirrors ask for. One day serves as well.
 ifdef HF_HUB_ETAG_TIMEOUT
@@ -40,7 +41,7 @@ test: install
 	touch $@
 
 test-newest: .newest/installed
-	.newest/bin/$(PYTEST) --ignore tests/integration
+	.newest/bin/$(PYTEST) $(addprefix --ignore tests/,integration $(LONG_TESTS))
 
 lint: install
 	$(BIN)/ruff check .

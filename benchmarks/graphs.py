@@ -32,7 +32,7 @@ def neurons(*seeds: str) -> Figures:
     model, figures, sizes = cp.load(PYTHIA), {}, (10, 25, 50, 100)
     for seed in seeds or "012":
         (train, test), nodes = agreement_pairs(model, int(seed)), cp.neurons(model)
-        ranking = nodes.rank(train, "relp", positions="token")
+        ranking = nodes.rank(train, positions="token")
         results = nodes.evaluate(test, [ranking.top(size) for size in sizes], ablation="mean")
         figures[seed] = {size: result.faithfulness for size, result in zip(sizes, results, strict=True)}
     return figures

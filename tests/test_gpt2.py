@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import circuit_plugin as cp
-from benchmarks.measure import DATA, GPT2, reference_pairs
+from benchmarks.measure import DATA, GPT2, PYTHIA, reference_pairs
 from circuit_plugin.methods.job import Job
 from circuit_plugin.methods.prior import prior
 from circuit_plugin.runner.experiment import Experiment
@@ -74,3 +74,12 @@ def test_the_manuals_graph_finds_a_plural_neuron(tmp_path, monkeypatch):
     assert {"m0.n1175@2", "m2.n2830@2", "m10.n1318@8"} <= set(names["graph"].strongest(5))
     chances = [run[token] for each in outcomes for run in (each.before, each.after) for token in (" are", " is")]
     assert chances == pytest.approx([0.256, 0.006, 0, 0.279, 0.001, 0.446, 0.31, 0.01], abs=0.005)
+    with pytest.raises(cp.InputError, match="' are' is far likelier"):
+        cp.attribution_graph(names["model"], "The keys on the table", logits="are")
+
+
+def test_pythia_whose_attention_magnifies_rounding_has_a_graph():
+    prompt = "When Mary and John went to the store, John gave a drink to"
+    graph = cp.attribution_graph(cp.load(PYTHIA, dtype="float32"), prompt, max_nodes=30, tests=0)
+    moved = graph.intervene(source := graph.strongest(1)[0], freeze="all").moved
+    assert moved == pytest.approx({target: -graph.edges[source, target] for target in moved}, abs=1e-3)

@@ -9,8 +9,8 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import MaxNLocator
 
 from ..graph.storage import has_signed_scores
+from ..picture import HELPS, HURTS, INK, PLAIN, STYLE, Picture
 from ..report.pages import render
-from ..report.picture import HELPS, HURTS, INK, PLAIN, STYLE, Picture
 from .failures import Failure
 from .findings.finding import Finding
 from .findings.verdict import outcome

@@ -148,13 +148,15 @@ class Network:
 
     def trace_plainly(self, ids: Int[Tensor, "pair pos"], body: Callable[[], Any]) -> Any:
         """As `trace`, with the attention kernel that forms its weights. A server's sandbox does not allow that."""
-        module = module_of(self.model)
-        own = attention_implementation(module)
-        set_attention_implementation(module, "eager")
-        try:
+        with self.plain_attention():
             return self.trace(ids, body)
-        finally:
-            set_attention_implementation(module, own)
+
+    def plain_attention(self) -> ExitStack:
+        """Switch to that kernel, until the result is exited."""
+        module, undo = module_of(self.model), ExitStack()
+        undo.callback(set_attention_implementation, module, attention_implementation(module))
+        set_attention_implementation(module, "eager")
+        return undo
 
     def _trace(self, ids: Tensor, body: Callable[[], Any], unembed: bool) -> Any:
         # Stopping the trace early would raise an exception, whose frames keep tensors until a collection.

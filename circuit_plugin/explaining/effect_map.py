@@ -34,6 +34,7 @@ class EffectMap(Mapping[str, float], Tabular):
     provenance: Provenance = field(default_factory=lambda: Provenance())
     together: float | None = None
     """From `path_patch`: the effect of all the senders at once."""
+    negatives_matter: bool = True
 
     @cached_property
     def _cells(self) -> dict[str, float]:
@@ -57,7 +58,7 @@ class EffectMap(Mapping[str, float], Tabular):
         return len(self._cells)
 
     def __repr__(self) -> str:
-        strongest = sorted(self._cells.items(), key=lambda cell: -abs(cell[1]))
+        strongest = sorted(self._cells.items(), key=lambda cell: -abs(cell[1]) if self.negatives_matter else -cell[1])
         return f"{self.title}: {listing((f'{name} {value:+.3g}' for name, value in strongest), 8)}"
 
     def to_table(self) -> pa.Table:

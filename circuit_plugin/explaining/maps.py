@@ -112,7 +112,8 @@ def backups(model: Model, task: Task, nodes: Iterable[str], **settings: Unpack[R
         provenance = experiment.provenance()
     others = sorted(set(range(1, len(graph.senders))) - set(removed))
     title = f"Growth of the effect on {provenance['metric']}"
-    return EffectMap(title, tuple(graph.senders[node] for node in others), (), gains[others, None], provenance)
+    names = tuple(graph.senders[node] for node in others)
+    return EffectMap(title, names, (), gains[others, None], provenance, negatives_matter=False)
 
 
 def edges_between(graph: Graph, senders: Iterable[int], receivers: Iterable[int]) -> Edges:

@@ -52,7 +52,7 @@ def _of_group(group: dict[str, Any], data: dict[str, Any]) -> str:
     looks = {place: share for place, share in group["attends_to"].items() if share >= LEAST_ATTENTION}
     if looks:
         targets = _joined([f"{_place(place)} ({percent(share)})" for place, share in looks.items()])
-        deeds.append(f"attend{forms['s']} from {_place(group['at'])} to {targets}")
+        deeds.append(f"attend{forms['s']} from {_place(group['at'])} to {targets}" + " on average" * (not one))
     elif group["at"]:
         deeds.append(f"matter{forms['s']} most at {_place(group['at'])}")
     if group["role"]:

@@ -43,7 +43,7 @@ class FeatureModel(Attached):
 def neurons(model: Model, layers: Iterable[int] | None = None) -> FeatureModel:
     """The model with its MLPs' neurons as nodes, such as m3.n120. Other `layers`, and attention, stay intact."""
     check_model(model)
-    bases = {}
+    bases, layers = {}, [layers] if isinstance(layers, int) else layers
     for layer in (
         range(model.graph.n_layers) if layers is None else sorted({whole_number("layer", x, 0) for x in layers})
     ):

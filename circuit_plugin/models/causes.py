@@ -48,7 +48,7 @@ def structural_cause(model: Any) -> str | None:
     if any(word in names for word in ("hyper_connection", "_hc", "altup")):
         return "it has several residual streams, which each block mixes"
     if any(word in names for word in ("mixer", "temporal_block", "mamba")):
-        return "its layers are of several kinds, some of them recurrent, and not each attention and an MLP"
+        return "it has recurrent layers, which have no attention heads"
     if not getattr(config, "num_attention_heads", None):
         return "it has no attention heads"
     if not getattr(config, "do_layer_norm_before", True) or getattr(

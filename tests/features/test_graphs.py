@@ -202,3 +202,18 @@ def test_transcoders_of_another_width_or_with_damaged_files_are_refused(tmp_path
     (tmp_path / "layer_0.safetensors").write_bytes(b"cut short")
     with pytest.raises(InputError, match="Cannot read .*layer_0"):
         cp.attribution_graph(tiny.model("phi"), PROMPT, transcoders=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"ablate": "m0.n3@2", "scale": {"m0.n3@2": 2}}, "two ways"),
+        ({"ablate": "mine", "set_to": {"m0.n3": 2}}, "two ways"),
+        ({"ablate": "m0.n3@2", "scale": 2}, "map names to numbers"),
+        ({"ablate": "m0.n40@2"}, "2 layers of 40"),
+    ],
+)
+def test_an_unclear_intervention_is_refused(options, words):
+    graph = cp.attribution_graph(tiny.model("llama"), PROMPT, tests=0).with_groups({"mine": "m0.n3@2"})
+    with pytest.raises(InputError, match=words):
+        graph.intervene(**options)

@@ -64,7 +64,6 @@ def test_every_name_leads_back_to_its_edge(granularity, spans):
         ("a12.h0->logits", "Unknown sender 'a12.h0'"),
         ("m0->a1.h1", "Unknown receiver"),
         ("m0 logits", "sender->receiver"),
-        ("m0->logits@3", "Leave out the @"),
     ],
 )
 def test_unknown_edges_are_named(name, message):

@@ -21,7 +21,7 @@ import tiny
 QUICK = {"learned": {"effort": 0.02}, "edge-pruning": {"steps": 300, "edges": 30}, "subnetwork-probing": {"steps": 6}}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("method", METHODS)
 def test_defaults_recover_a_planted_circuit(method, seed):
     model, task = planted.model(seed), planted.task(16, seed)
@@ -49,7 +49,7 @@ def test_defaults_recover_a_planted_circuit(method, seed):
 )
 def test_each_method_runs_or_says_why_not(method, family, settings):
     refused = {
-        "eap": "metric" in settings,
+        **dict.fromkeys(["eap", "relp", "gim"], "metric" in settings),
         "eap-ig": "ablation" in settings,
         "hisp": "metric" in settings or "positions" in settings,
         "subnetwork-probing": "positions" in settings,

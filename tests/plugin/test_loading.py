@@ -165,15 +165,18 @@ def test_an_unlisted_family_that_fits_a_known_layout_passes(model_type):
     agrees_with_the_slow_patcher(cp.load(module, tokenizer=tiny.tokenizer()))
 
 
-def test_a_user_describes_another_family():
+def test_a_user_describes_another_family(monkeypatch):
     module = tiny.build("xglm", {"d_model": 32, "num_layers": 2, "attention_heads": 4, "ffn_dim": 40})
+    for layer in module.model.layers:  # Under a name that no family has.
+        layer.odd_norm = layer._modules.pop("final_layer_norm")
+    monkeypatch.setattr(type(layer), "final_layer_norm", property(lambda layer: layer.odd_norm), raising=False)
     with pytest.raises(InputError, match="XGLMForCausalLM.* is refused: no known layout"):
         cp.load(module, tokenizer=tiny.tokenizer())
     layout = cp.Architecture(
         final_norm="model.layer_norm",
         attention_norm="self_attn_layer_norm",
         attention_out="self_attn.out_proj",
-        mlp_norm="final_layer_norm",
+        mlp_norm="odd_norm",
         mlp=("fc1", "activation_fn", "fc2"),
     )
     agrees_with_the_slow_patcher(cp.load(module, tokenizer=tiny.tokenizer(), architecture=layout))

@@ -65,7 +65,7 @@ def train_saes(
         sampled_tokens: How much text to sample from the model as well. The default is 40,000 without `texts`.
     """
     need_extra("saes", "sae_lens", "Training SAEs")
-    if transcoders := TRANSCODER in (kinds := list(kinds)):
+    if transcoders := TRANSCODER in (kinds := [kinds] if isinstance(kinds, str) else list(kinds)):
         if len(kinds) > 1:
             raise InputError("Transcoders need a folder of their own. Train them and SAEs in two calls.")
         kinds = ["m"]

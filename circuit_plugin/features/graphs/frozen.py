@@ -14,7 +14,6 @@ from torch import Tensor
 from ...engine.batch import Batch, unscored
 from ...engine.cpu import linear
 from ...engine.nnsight_internals import module_of
-from ...engine.patterns import visit_patterns
 from ...engine.projections import effective_weights
 from ...engine.sites import run_sites
 from ...errors import InputError
@@ -143,15 +142,19 @@ class FrozenRun:
     def __init__(self, net: Network, ids: list[int]) -> None:
         if net.layout["attention_inputs"] == "layer":
             raise InputError("A graph needs attention with plain values, and this model's is latent, linear or shared.")
-        self.net, self.ids, sites, patterns = net, ids, dict[str, Tensor](), dict[int, Tensor]()
-        batch = in_order(net, [ids])
-        self.final = run_sites(net, batch, sites.setdefault)
+        self.net, self.ids, sites, patterns = net, ids, dict[str, Tensor](), list[Tensor]()
+        batch, attention = in_order(net, [ids]), net.layout["attention_outs"][0].rpartition(".")[0]
+        # From the same run as the rest: Pythia's attention scores are so large that another's rounding would show.
+        with net.plain_attention() as hooks:
+            for layer in net.layers:
+                module = module_of(layer.block).get_submodule(attention)
+                hooks.enter_context(module.register_forward_hook(lambda _, __, output: patterns.append(output[1])))
+            self.final = run_sites(net, batch, sites.setdefault)
         if not self.final.isfinite().all():
             raise InputError("The prompt gave a value that is not finite. Load the model in float32 or bfloat16.")
-        visit_patterns(net, batch.clean, patterns.__setitem__)
-        if len(patterns) < len(net.layers):
+        if [getattr(x, "shape", None) for x in patterns] != [(1, net.n_heads, len(ids), len(ids))] * len(net.layers):
             raise InputError("This model's attention does not give its weights, which a graph needs.")
-        self.layers = [Frozen(layer, sites, patterns.pop(layer.index)[0]) for layer in net.layers]
+        self.layers = [Frozen(layer, sites, patterns.pop(0)[0]) for layer in net.layers]
         self.last_norm = HeldNorm(net.last_norm, self.final)
         module = module_of(net.model)
         # Position embeddings have no node. Without them, all that enters the first block is the token's.

@@ -16,7 +16,9 @@ from scipy import sparse
 from ...errors import InputError, choose, share
 from ...files import PathLike, as_path, atomic
 from ...graph.display import SHOWN_ROWS, Tabular, html_table
+from ...graph.names import listed
 from ...graph.storage import check_format, reading, stamp
+from ...runner.experiment import check_model
 from . import influence
 from .groups import proposed_groups
 from .names import parse
@@ -149,8 +151,11 @@ class AttributionGraph(Tabular):
         """From a mapping of names to nodes, or from the groups.json that the page saves."""
         if not isinstance(groups, Mapping):
             with reading("groups.json", groups):
-                groups = {name: list(members) for name, members in json.loads(as_path(groups).read_bytes()).items()}
-        checked = {str(name): [choose("node", x, self.numbers) for x in members] for name, members in groups.items()}
+                groups = dict(json.loads(as_path(groups).read_bytes()).items())
+        checked = {
+            str(name): [choose("node", x, self.numbers) for x in listed(members, "node")] if members else []
+            for name, members in groups.items()
+        }
         return replace(self, details=self.details | {"groups": checked})
 
     def describe(self, texts: Any = None, *, nodes: int = 300) -> AttributionGraph:
@@ -179,11 +184,12 @@ class AttributionGraph(Tabular):
         """
         from .intervening import intervene
 
-        changes = dict.fromkeys([ablate] if isinstance(ablate, str) else ablate, (0.0, 0.0))
-        changes |= {name: (factor, 0.0) for name, factor in (scale or {}).items()}
-        return intervene(
-            self, changes | {name: (0.0, value) for name, value in (set_to or {}).items()}, freeze, generate
-        )
+        if not all(isinstance(each, Mapping | None) for each in (scale, set_to)):
+            raise InputError('scale and set_to map names to numbers, as in scale={"m3.n120@4": 2}.')
+        changes = [(name, 0.0, 0.0) for name in listed(ablate, "node")] if ablate else []
+        changes += [(name, factor, 0.0) for name, factor in (scale or {}).items()]
+        changes += [(name, 0.0, value) for name, value in (set_to or {}).items()]
+        return intervene(self, changes, freeze, generate)
 
     def label(self, name: str) -> str:
         """An input's or a logit's token. Nothing for other nodes."""
@@ -216,7 +222,7 @@ class AttributionGraph(Tabular):
     @classmethod
     def load(cls, path: PathLike, model: Model | None = None, transcoders: Any = None) -> AttributionGraph:
         """To intervene or describe, give its `model`, and its `transcoders` unless they are where they were."""
-        with reading("attribution graph", path):
+        with reading("graph", path):
             try:
                 with safe_open(as_path(path), "np") as file:
                     stored = json.loads((file.metadata() or {})["circuit_plugin"])
@@ -229,7 +235,9 @@ class AttributionGraph(Tabular):
             adjacency.check_format()
             if sparse.triu(adjacency).nnz:
                 raise ValueError("its edges do not all lead to later nodes")
-        if model is not None and model.identity()["weights"] != stored["details"]["model"]["weights"]:
-            raise InputError(f"{path} is a graph of other weights than those of {model.name}. Give its own model.")
+        if model is not None:
+            check_model(model)
+            if model.identity()["weights"] != stored["details"]["model"]["weights"]:
+                raise InputError(f"{path} is a graph of other weights than those of {model.name}. Give its own model.")
         source = stored["details"]["transcoders"] if transcoders is None else transcoders
         return cls(stored["nodes"], adjacency, details=stored["details"], model=model, transcoders=source, **arrays)

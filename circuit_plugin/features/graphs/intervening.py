@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ...engine.walk import Walk
-from ...errors import InputError, choose, whole_number
+from ...errors import InputError, whole_number
 from ...tasks.tokens import show
 from .coders import Features, Neurons, output_map
 from .frozen import FrozenRun, in_order
@@ -72,9 +72,10 @@ def engine_for(graph: Any) -> Iterator[tuple[Network, Coder]]:
         yield net, Neurons() if graph.transcoders is None else Features(load_transcoders(graph.transcoders))
 
 
-def intervene(graph: Any, asked: Mapping[str, tuple[float, float]], freeze: str | None, generate: int) -> Outcome:
-    if freeze is not None:
-        choose("thing to freeze", freeze, ("attention", "all"))
+def intervene(graph: Any, asked: list[tuple[str, float, float]], freeze: str | None, generate: int) -> Outcome:
+    """`asked` has a name, a factor and a value for each change."""
+    if freeze not in ("attention", "all", None):
+        raise InputError(f"freeze is {freeze!r}. Give 'attention', 'all' or None.")
     if whole_number("generate", generate, 0) > MOST_GENERATED or (generate and freeze == "all"):
         raise InputError(f"Generate at most {MOST_GENERATED} tokens, and with freeze='attention' or None.")
     ids, tokenizer = graph.details["ids"], graph.model and graph.model.tokenizer
@@ -105,9 +106,10 @@ def intervene(graph: Any, asked: Mapping[str, tuple[float, float]], freeze: str 
     return Outcome(chances[0], chances[1], readings, moved, after.cpu(), tokenizer.decode(generated))
 
 
-def _changes(graph: Any, net: Network, coder: Coder, asked: Mapping[str, tuple[float, float]]) -> list[Change]:
-    changes, blank, length = {}, graph.details["blank"], len(graph.tokens)
-    for given, (factor, value) in asked.items():
+def _changes(graph: Any, net: Network, coder: Coder, asked: list[tuple[str, float, float]]) -> list[Change]:
+    changes: dict[tuple[int, int], dict[int | None, tuple[float, float]]] = {}
+    blank, length = graph.details["blank"], len(graph.tokens)
+    for given, factor, value in asked:
         if not all(isinstance(x, Real) and math.isfinite(x) for x in (factor, value)):
             raise InputError(f"The change to {given} is not a number. Give one.")
         for name in [given] if given in graph.numbers else graph.groups.get(given, [given]):
@@ -116,16 +118,20 @@ def _changes(graph: Any, net: Network, coder: Coder, asked: Mapping[str, tuple[f
                 raise InputError(
                     f"{name} cannot be changed. Name one of the {coder.name}, such as {graph.strongest(1)}."
                 )
-            if (
-                layer >= len(net.layers)
-                or feature >= coder.width(net.layers[layer])
-                or not blank <= (blank if at is None else at) < length
-            ):
+            if layer >= len(net.layers) or feature >= coder.width(net.layers[layer]):
+                sizes = f"{len(net.layers)} layers of {coder.width(net.layers[0]):,}"
+                raise InputError(f"There is no {name}. There are {sizes}, numbered from 0.")
+            if not blank <= (blank if at is None else at) < length:
                 raise InputError(f"There is no {name}. Features are at the positions {blank} to {length - 1}.")
-            changes[name] = Change(
-                layer, feature, slice(blank, None) if at is None else slice(at, at + 1), factor, value
-            )
-    return list(changes.values())
+            own = changes.setdefault((layer, feature), {})
+            if any(how != (factor, value) and (at == x or None in (at, x)) for x, how in own.items()):
+                raise InputError(f"{name} is to be changed in two ways. Name it once, also through groups.")
+            own[at] = factor, value
+    return [
+        Change(*where, slice(blank, None) if at is None else slice(at, at + 1), *how)
+        for where, own in changes.items()
+        for at, how in own.items()
+    ]
 
 
 class Changing(Walk):

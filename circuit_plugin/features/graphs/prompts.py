@@ -16,7 +16,7 @@ from ..texts import start_token
 if TYPE_CHECKING:
     from ...plugin.model import Model
 
-MOST_TOKENS, MOST_LOGITS, ENOUGH_PROBABILITY = 1024, 10, 0.95
+MOST_TOKENS, MOST_LOGITS, ENOUGH_PROBABILITY, FAR_LIKELIER = 1024, 10, 0.95, 20
 
 
 def prompt_ids(model: Model, prompt: Any, nodes: int) -> list[int]:
@@ -69,16 +69,20 @@ def chosen_logits(
     """Each logit node's label and weight, by its name."""
     tokenizer = model.tokenizer
 
+    def token_ids(text: str) -> list[int]:
+        return continuation(tokenizer, tokenizer.decode(ids[1:]), text)
+
     def token_of(given: Any) -> int:
-        found = (
-            continuation(tokenizer, tokenizer.decode(ids[1:]), given) if isinstance(given, str) and given else [given]
-        )
+        found = token_ids(given) if isinstance(given, str) and given else [given]
         if len(found) != 1:
             raise InputError(
                 f"{given!r} is the {len(found)} tokens {show(tokenizer, found)}. Name one, with any leading space."
             )
         if not isinstance(found[0], Integral) or not 0 <= int(found[0]) < len(chances):
             raise InputError(f"There is no token {given!r}. Give its text, or its id.")
+        spaced = token_ids(f" {given}") if isinstance(given, str) and given[0].isalnum() else []
+        if len(spaced) == 1 and chances[spaced[0]] > FAR_LIKELIER * chances[found[0]]:
+            raise InputError(f"{' ' + given!r} is far likelier than {given!r}. Add the space, or give id {found[0]}.")
         return int(found[0])
 
     if tokens is None:
