@@ -28,18 +28,29 @@ RULES = {
     "query steering": Rule("query steerers", {"query steering": 0.03, "share by queries": 0.4}),
 }
 """A node with several roles is grouped by the first that it plays on the task."""
+NEARLY = 0.8
+"""From this strength on, a node might have the role by chance on other prompts."""
 
 
 def roles_of(scores: dict[str, float]) -> dict[str, list[Evidence]]:
+    return {
+        role: [Evidence(figure=name, value=scores[name], threshold=x) for name, x in _needs(role, scores).items()]
+        for role, strength in strengths(scores).items()
+        if strength >= 1
+    }
+
+
+def strengths(scores: dict[str, float]) -> dict[str, float]:
+    """For each role that a node has or nearly has, its weakest figure as a multiple of the threshold."""
+    found = {role: min(scores.get(name, 0) / x for name, x in _needs(role, scores).items()) for role in RULES}
+    if found["mover"] >= 1:  # It promotes the answer by copying it.
+        found["answer promotion"] = min(found["answer promotion"], NEARLY)
+    return {role: strength for role, strength in found.items() if strength >= NEARLY}
+
+
+def _needs(role: str, scores: dict[str, float]) -> dict[str, float]:
     """A figure that ends in "here" is absent where the task's prompts give no occasion for it, and is then waived."""
-    found = {}
-    for role, rule in RULES.items():
-        needs = {name: least for name, least in rule.needs.items() if name in scores or not name.endswith(" here")}
-        if all(name in scores and scores[name] / least >= 1 for name, least in needs.items()):
-            found[role] = [Evidence(figure=name, value=scores[name], threshold=least) for name, least in needs.items()]
-    if "mover" in found:  # It promotes the answer by copying it.
-        found.pop("answer promotion", None)
-    return found
+    return {name: least for name, least in RULES[role].needs.items() if name in scores or not name.endswith(" here")}
 
 
 def played_here(roles: dict[str, list[Evidence]]) -> str | None:

@@ -219,9 +219,10 @@ def _span_tokens(experiment: Experiment) -> list[str]:
 def _explanation(
     experiment: Experiment, chosen: Circuit, listed: Circuit, present: bool, in_full: bool
 ) -> dict[str, Any] | None:
-    """With the nodes that the page can show, or that have a role. None where there are no gradients."""
+    """With the nodes that the page can show, or that nearly have a role. None where there are no gradients."""
     from ..explaining.explain import MOST_PATCHED, PAIRS
     from ..explaining.measuring import measure_nodes
+    from ..explaining.roles import strengths
     from ..tasks.metrics import NO_GRADIENT
 
     if not experiment.model.gradients:
@@ -237,7 +238,9 @@ def _explanation(
         raise
     shown = set(listed.nodes)
     return data | {
-        "nodes": {name: x for name, x in data["nodes"].items() if name in shown or x["in_circuit"] or x["roles"]}
+        "nodes": {
+            name: x for name, x in data["nodes"].items() if name in shown or x["in_circuit"] or strengths(x["scores"])
+        }
     }
 
 

@@ -49,7 +49,7 @@ def test_the_commands_equal_the_audit(circuits):
     code, out, _ = circuits(
         f"features circuit {on} --saes saes --task pairs.csv --nodes 20 --texts texts.txt --out run"
     )
-    assert code == 0 and "without its error nodes" in out and "explained variance" in out
+    assert code == 0 and "without its error nodes" in " ".join(out.split()) and "explained variance" in out
     expected = json.loads(Path("run/evaluation.json").read_text())
     assert expected["faithfulness_without_errors"] > 0.7 and "nodes only" in expected["tested"]
     assert "These figures test the nodes alone" in Path("run/report.html").read_text()

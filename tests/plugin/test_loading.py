@@ -170,7 +170,7 @@ def test_a_user_describes_another_family(monkeypatch):
     for layer in module.model.layers:  # Under a name that no family has.
         layer.odd_norm = layer._modules.pop("final_layer_norm")
     monkeypatch.setattr(type(layer), "final_layer_norm", property(lambda layer: layer.odd_norm), raising=False)
-    with pytest.raises(InputError, match="XGLMForCausalLM.* is refused: no known layout"):
+    with pytest.raises(InputError, match="XGLMForCausalLM.* is refused: .*describe it with architecture="):
         cp.load(module, tokenizer=tiny.tokenizer())
     layout = cp.Architecture(
         final_norm="model.layer_norm",

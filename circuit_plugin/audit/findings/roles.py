@@ -2,11 +2,10 @@
 
 from typing import Any
 
-type Holders = dict[str, dict[str, float]]
-"""For each role, the nodes that have it. A node's strength is its weakest figure, as a multiple of the threshold."""
+from ...explaining.roles import strengths
 
-CLEAR = 1.25
-"""A weaker holder can cross its threshold by chance, so its coming or going is no news."""
+type Holders = dict[str, dict[str, float]]
+"""For each role, the strength of each node that has it or nearly does. Going from one to the other is no news."""
 
 
 def holders(explanation: dict[str, Any] | None) -> Holders | None:
@@ -14,8 +13,8 @@ def holders(explanation: dict[str, Any] | None) -> Holders | None:
         return None
     found: Holders = {}
     for name, node in explanation["nodes"].items():
-        for role, evidence in node["roles"].items():
-            found.setdefault(role, {})[name] = min(x["value"] / x["threshold"] for x in evidence)
+        for role, strength in strengths(node["scores"]).items():
+            found.setdefault(role, {})[name] = strength
     return found
 
 
@@ -32,4 +31,4 @@ def role_changes(before: Holders, after: Holders) -> list[str]:
 
 
 def _only_in(these: dict[str, float], those: dict[str, float]) -> str:
-    return ", ".join(x for x in sorted(these, key=lambda x: -these[x]) if these[x] >= CLEAR and x not in those)
+    return ", ".join(x for x in sorted(these, key=lambda x: -these[x]) if these[x] >= 1 and x not in those)
