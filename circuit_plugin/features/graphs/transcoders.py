@@ -97,7 +97,7 @@ def load_transcoders(source: Any) -> Transcoders:
 
 def _from_config(name: str, folder: Path) -> Transcoders:
     with _reading(folder / "config.yaml"):
-        config = yaml.safe_load((folder / "config.yaml").read_bytes())
+        config = yaml.safe_load((folder / "config.yaml").read_bytes()) or {}
         kind = choose("model_kind", config["model_kind"], ("transcoder_set", "cross_layer_transcoder"))
         hooks = _hooks(config["feature_input_hook"], config["feature_output_hook"])
         activation = choose("activation", config.get("activation") or "relu", ("relu", "jump_relu", "topk"))
