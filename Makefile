@@ -58,7 +58,7 @@ bench: install
 	test -x .ndif/bin/redis-server || micromamba create --quiet --yes --prefix "$(CURDIR)/.ndif" --channel conda-forge \
 		python=3.12 pip "pytorch=*=cpu_generic*" redis-server
 	$(INSTALL) --python .ndif/bin/python "ndif[api,ray]==0.1.2" nnsight==0.8.1 transformers==5.15.1 \
-		filelock lazy-loader pyarrow pytest rich scikit-learn xxhash
+		filelock lazy-loader matplotlib pyarrow pytest rich scikit-learn xxhash
 	touch $@
 
 test-integration: install .ndif/installed

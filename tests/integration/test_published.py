@@ -84,7 +84,7 @@ def test_sae_lens_skip_transcoders_predict_what_they_do_themselves():
         seen = []
         with block.mlp.register_forward_hook(lambda _, x, y, seen=seen: seen.extend([x[0][0, 1:], y[0, 1:]])):
             model.module(ids)
-        shares.append(float((seen[-1] - own(seen[-2])).square().sum() / seen[-1].square().sum()))
+        shares.append(((seen[-1] - own(seen[-2])).square().sum() / seen[-1].square().sum()).item())
     assert graph_of(model, made).details["error_shares"] == pytest.approx(shares, rel=1e-4)
 
 
