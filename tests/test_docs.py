@@ -22,7 +22,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOT_RUN = {
     "^make ": "it installs the project",
     "^pip install ": "it installs the project",
-    "^torchrun ": "it starts processes, as engine/test_processes.py does",
+    "^(torchrun|accelerate) ": "it starts processes, as engine/test_processes.py does",
     "^circuits (ui|worker) ": "it starts a server",
     r"m0\.n1175": "it names a neuron of the real GPT-2, on which test_gpt2.py runs it",
     r"cp\.load\(.*remote=": "it needs an NDIF server",
