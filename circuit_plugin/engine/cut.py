@@ -15,7 +15,7 @@ from torch import Tensor
 from .choice import index_for, picked
 from .deltas import Deltas
 from .plan import Mask, Plan, ones_at
-from .walk import Walk
+from .walk import LiveWalk, Walk
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -53,7 +53,7 @@ def without(net: Network, batch: Batch, ablated: Run, cuts: Cuts) -> Float[Tenso
     return net.trace(batch.clean, forward)
 
 
-class _Cutting(Walk):
+class _Cutting(LiveWalk):
     def __init__(self, net: Network, batch: Batch, ablated: Run, cuts: Cuts, embedded: Tensor) -> None:
         self.net, self.batch, self.ablated, self.steps, self.embedded = (
             net,
@@ -64,10 +64,6 @@ class _Cutting(Walk):
         )
         self.deltas = Deltas(net, batch, cuts.mask, embedded - ablated.embedded[: batch.n_live].to(embedded))
         self.unreached = batch.by_span(cuts.unreached) if cuts.unreached is not None and batch.is_ragged else None
-
-    @override
-    def rows(self, layer: Layer) -> int:
-        return self.batch.n_answers if layer is self.net.layers[-1] else self.batch.n_live
 
     @override
     def qkv(self, layer: Layer, stream: Tensor) -> Tensor:

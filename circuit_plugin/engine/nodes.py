@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .walk import Walk
+from .walk import LiveWalk, Walk
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -57,7 +57,7 @@ def _mixed(own: Tensor, other: Tensor, where: Tensor) -> Tensor:
     return torch.where(where[: len(own)].to(own.device), other[: len(own)].to(own), own)
 
 
-class _Rerun(Walk):
+class _Rerun(LiveWalk):
     """Computes a run again from some layer on, on the rows that a change at the `chosen` ones can reach."""
 
     def __init__(self, net: Network, batch: Batch, own: Run, chosen: np.ndarray, embedded: Tensor) -> None:
@@ -96,10 +96,6 @@ class _Rerun(Walk):
             self.net.bypass([layer])
 
     @override
-    def rows(self, layer: Layer) -> int:
-        return self.batch.n_answers if layer is self.net.layers[-1] else self.batch.n_live
-
-    @override
     def qkv(self, layer: Layer, stream: Tensor) -> Tensor | None:
         if layer.index in self.known:
             return None
@@ -120,7 +116,7 @@ class _Rerun(Walk):
         return Walk.mlp(self, layer, layer.mlp_input(stream[:rows], self.embedded))
 
 
-class Tapped(Walk):
+class Tapped(LiveWalk):
     """The clean run, with some nodes ablated, in which each node has a tap on each row.
 
     A tap is a zero that multiplies the node's Δ, so the metric's gradient at it is that row's Δ · gradient. There is
@@ -153,10 +149,6 @@ class Tapped(Walk):
     def _tapped_stream(self, layer: int, stream: Tensor) -> Tensor:
         taps = self.taps[:, self.net.n_senders + layer, None]
         return self._tapped(stream, stream_at(self.net, self.ablated, layer), taps)
-
-    @override
-    def rows(self, layer: Layer) -> int:
-        return self.batch.n_answers if layer is self.net.layers[-1] else self.batch.n_live
 
     @override
     def heads(self, layer: Layer, qkv: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ apart lets it be their number instead, or nothing.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, override
 
 from .rules import PLAIN, halved
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from .batch import Batch
     from .layer import Layer
+    from .network import Network
     from .rules import Rules
 
 
@@ -57,3 +58,13 @@ class Walk:
     def rows(self, layer: Layer) -> int:
         """How many of the batch's first rows need this layer's heads."""
         return self.batch.n_rows
+
+
+class LiveWalk(Walk):
+    """A walk over a batch's live rows, whose last layer needs only the answer rows."""
+
+    net: Network
+
+    @override
+    def rows(self, layer: Layer) -> int:
+        return self.batch.n_answers if layer is self.net.layers[-1] else self.batch.n_live
